@@ -1,0 +1,87 @@
+# `make` alone lists the targets.
+.DEFAULT_GOAL := help
+.PHONY: help setup report validate render lab test lint bench
+
+PYTHON ?= python3
+
+# make's own environment is .venv. It uses the active one with ENV=active, and by default in the
+# conda environment that environment.yml creates.
+ifneq ($(origin ENV),command line)
+ENV := $(if $(filter stepbench,$(notdir $(CONDA_DEFAULT_ENV))),active,.venv)
+endif
+ifeq ($(ENV),active)
+PY := $(PYTHON)
+READY := active-environment
+else ifeq ($(ENV),.venv)
+PY := .venv/bin/python
+READY := .venv/.ready
+else
+$(error ENV is .venv or active, not "$(ENV)")
+endif
+
+# Variables count only on the command line, since a shell may have its own BATCH or OUT, and they
+# reach stepbench as quoted text.
+OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE SECONDS TIMEOUT OUT FRESH ONLY
+given = $(if $(filter command line,$(origin $1)),$(value $1))
+quote = '$(subst ','\'',$1)'
+flag = $(if $(call given,$2),--$1=$(call quote,$(call given,$2)))
+unexport $(OPTIONS)
+
+STRAY := $(foreach name,$(filter-out $(OPTIONS) ENV PYTHON SHELL,$(.VARIABLES)),$(if $(filter command line,$(origin $(name))),$(name)))
+ifneq ($(strip $(STRAY)),)
+$(error unknown variable $(strip $(STRAY)); choose from: $(OPTIONS) ENV PYTHON)
+endif
+
+help:
+	@echo 'make report     measure this machine and build reports/local-<profile>/index.html'
+	@echo '                [PROFILE=smoke|quick|full] [STUDIES="cnn"] [DEVICES="cuda:0 cuda:1"]'
+	@echo '                [PRECISIONS="fp32 fp16"] [MODELS="resnet50 vgg16"] [MODES="infer train"]'
+	@echo '                [BATCH="1 12"] [SIZE=224] [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
+	@echo 'make validate   replay reports under strict nbval [OUT=dir]'
+	@echo 'make render     rebuild a report from its stored results [OUT=dir]'
+	@echo 'make lab        open the notebooks in JupyterLab'
+	@echo 'make test       lint, type-check and test'
+	@echo 'make bench      measure stepbench against its own targets [ONLY=name]'
+	@echo
+	@echo 'Each sets up .venv first. Add ENV=active to use the environment that is active instead.'
+
+setup: $(READY)
+
+.venv/.ready: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "stepbench needs Python 3.11 or later: add PYTHON=python3.11")'
+	@echo 'Setting up .venv. The first time, this downloads torch, which is several GB.'
+	@test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	@$(PY) -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	@touch $@
+
+.PHONY: active-environment
+active-environment:
+	@$(PY) -c 'import importlib.util as u, os, sys; s = u.find_spec("stepbench"); sys.exit(not (s and u.find_spec("mypy") and os.path.samefile(s.origin, "lib/stepbench/__init__.py")))' \
+		|| $(PY) -m pip install --quiet --disable-pip-version-check -e '.[dev]'
+
+report: $(READY)
+	@$(PY) -m stepbench report $(call flag,study,STUDIES) $(call flag,profile,PROFILE) \
+		$(call flag,device,DEVICES) $(call flag,precision,PRECISIONS) $(call flag,model,MODELS) \
+		$(call flag,mode,MODES) $(call flag,batch,BATCH) $(call flag,size,SIZE) \
+		$(call flag,seconds,SECONDS) $(call flag,timeout,TIMEOUT) $(call flag,out,OUT) \
+		$(if $(filter-out 0 no false,$(call given,FRESH)),--fresh)
+
+validate: $(READY)
+	@$(PY) -m stepbench validate $(call flag,out,OUT)
+
+render: $(READY)
+	@$(PY) -m stepbench render $(or $(call flag,out,OUT),$(if $(call given,PROFILE),--out=$(call quote,reports/local-$(call given,PROFILE))))
+
+lab: $(READY)
+	$(PY) -m jupyterlab --ServerApp.root_dir=. notebooks/01_cnn.ipynb
+
+lint: $(READY)
+	$(PY) -m ruff check
+	$(PY) -m ruff format --check
+	$(PY) -m mypy
+
+test: lint
+	$(PY) -m pytest
+
+bench: $(READY)
+	@$(PY) benchmarks/run.py $(call flag,only,ONLY)

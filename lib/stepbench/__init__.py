@@ -1,0 +1,43 @@
+"""Where does a PyTorch training step spend its time?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stepbench.errors import InputError, MeasurementError, StepbenchError, Unsupported
+from stepbench.timing.phases import phase
+
+if TYPE_CHECKING:
+    from stepbench.results.frame import load
+    from stepbench.sweeping import sweep
+    from stepbench.timing.measurement import Measurement, measure
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "Measurement",
+    "MeasurementError",
+    "StepbenchError",
+    "Unsupported",
+    "load",
+    "measure",
+    "phase",
+    "sweep",
+]
+
+# Imported on first use, so that marking phases or asking for --help loads neither torch nor pandas.
+_HOMES = {
+    "Measurement": "timing.measurement",
+    "load": "results.frame",
+    "measure": "timing.measurement",
+    "sweep": "sweeping",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepbench' has no attribute {name!r}")
+    return getattr(import_module(f"stepbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

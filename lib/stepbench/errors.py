@@ -1,0 +1,58 @@
+"""The errors that users see, and the checks that raise them."""
+
+import difflib
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class StepbenchError(Exception):
+    """A failure whose message names the cause and the remedy."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback."""
+        return [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", [])]
+
+
+class InputError(StepbenchError, ValueError):
+    """An argument or a file cannot be used."""
+
+
+class Unsupported(StepbenchError):
+    """Raise this from a workload that cannot run here; its case becomes `unsupported`."""
+
+
+class MeasurementError(StepbenchError, RuntimeError):
+    """A case did not finish. `status` is `oom`, `timeout`, `unsupported` or `error`."""
+
+    def __init__(self, status: str, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
+        self.inputs: dict[str, str] = {}  # the files that the workload had read, with their stamps
+
+    def __str__(self) -> str:
+        return self.reason if self.status == "error" else f"{self.status}: {self.reason}"
+
+
+def choose(kind: str, name: object, valid: Iterable[str]) -> str:
+    """Return `name` if it is valid; otherwise raise one line with the nearest valid name."""
+    names = list(valid)
+    if isinstance(name, str) and name in names:
+        return name
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
+    if not nearest:
+        raise InputError(f"unknown {kind} {name!r}; there are none to choose from")
+    choices = f" (choices: {', '.join(names)})" if 1 < len(names) <= 12 else ""
+    raise InputError(f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?{choices}")
+
+
+def whole_number(name: str, value: object, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
+    return int(value)
+
+
+def duration(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise InputError(f"{name} must be a positive number of seconds, not {value!r}")
+    return float(value)

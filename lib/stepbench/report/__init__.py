@@ -1,0 +1,1 @@
+"""Notebook runs, figures, tables and HTML."""

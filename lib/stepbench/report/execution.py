@@ -1,0 +1,93 @@
+"""Executing one notebook with papermill, in this very environment."""
+
+import json
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import nbformat
+import papermill
+from nbclient.exceptions import DeadKernelError
+
+from stepbench import text
+from stepbench.errors import StepbenchError, choose
+from stepbench.report.run import MEASURE
+
+KERNEL = "stepbench"
+REPLAY_CELL_TIMEOUT = 600
+
+
+class NotebookFailed(StepbenchError):
+    """A notebook did not run to its end."""
+
+
+@contextmanager
+def kernel_environment(measure: bool) -> Iterator[dict[str, str]]:
+    """Variables under which a kernel is this interpreter, free of the user's IPython profile."""
+    with tempfile.TemporaryDirectory(prefix="stepbench-") as folder:
+        spec = Path(folder, "kernels", KERNEL, "kernel.json")
+        spec.parent.mkdir(parents=True)
+        argv = [
+            sys.executable,
+            "-m",
+            "ipykernel_launcher",
+            "-f",
+            "{connection_file}",
+            "--log-level=ERROR",
+        ]
+        spec.write_text(json.dumps({"argv": argv, "display_name": KERNEL, "language": "python"}))
+        yield {"JUPYTER_PATH": folder, "IPYTHONDIR": folder, MEASURE: "1" if measure else ""}
+
+
+def _tidy(notebook: Any) -> None:
+    """Drop what differs between executions or names this machine: times, paths and stderr."""
+    notebook.metadata = {
+        "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}
+    }
+    for number, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{number}"
+        cell.metadata = {"tags": tags} if (tags := cell.metadata.get("tags")) else {}
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+
+
+def execute(source: Path, parameters: Mapping[str, Any], folder: Path, measure: bool) -> Any:
+    """The executed notebook, once it is whole. Its stderr, where progress shows, goes to ours."""
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    known = papermill.inspect_notebook(str(source))
+    for name in parameters:
+        choose(f"parameter of {source.name}", name, known)
+    try:
+        with kernel_environment(measure) as variables, patch.dict(os.environ, variables):
+            notebook = papermill.execute_notebook(
+                str(source),
+                None,
+                dict(parameters),
+                kernel_name=KERNEL,
+                cwd=str(folder),
+                progress_bar=False,
+                log_output=False,
+                stderr_file=sys.stderr,
+                start_timeout=300,
+                # A measuring cell is bounded by the timeouts of its cases.
+                execution_timeout=None if measure else REPLAY_CELL_TIMEOUT,
+            )
+    except papermill.PapermillExecutionError as error:
+        raise NotebookFailed(text.anonymous(f"{error.ename}: {error.evalue}")) from None
+    except DeadKernelError:
+        raise NotebookFailed("its kernel died") from None
+    except TimeoutError:
+        raise NotebookFailed(f"a cell ran for over {REPLAY_CELL_TIMEOUT} s") from None
+    for cell in notebook.cells:  # papermill takes sys.exit(0) for success.
+        if cell.cell_type == "code" and (
+            cell.execution_count is None or any(o.output_type == "error" for o in cell.outputs)
+        ):
+            raise NotebookFailed("it stopped before its last cell")
+    _tidy(notebook)
+    return nbformat.from_dict(notebook)

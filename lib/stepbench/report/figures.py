@@ -1,0 +1,191 @@
+"""The report's kinds of figure. A precision or a phase has one colour wherever it appears."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pandas as pd
+from matplotlib import style, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from stepbench.results.frame import phases_of
+
+# Okabe and Ito's palette, which the colour-blind can tell apart.
+BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK, GREY = (
+    *("#0072b2", "#e69f00", "#009e73", "#d55e00"),
+    *("#cc79a7", "#56b4e9", "#222222", "#bbbbbb"),
+)
+COLOURS = {
+    "fp32": BLUE,
+    "tf32": SKY,
+    "fp16": RED,
+    "bf16": ORANGE,
+    "fp64": BLACK,
+    "amp-fp16": PINK,
+    "amp-bf16": GREEN,
+    "transfer": PINK,
+    "forward": SKY,
+    "loss": RED,
+    "backward": ORANGE,
+    "optimizer": GREEN,
+    "other": GREY,
+}
+LOOK: Any = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e2e2e2",
+    "legend.frameon": False,
+    "text.parse_math": False,
+    "figure.constrained_layout.use": True,
+}
+
+
+@contextmanager
+def canvas(
+    title: str, panels: int = 1, height: float = 3.2, **options: Any
+) -> Iterator[tuple[Figure, list[Axes]]]:
+    """A figure with a row of panels in the report's look. Draw inside the `with` block."""
+    with style.context(["default", LOOK]):
+        figure = Figure(figsize=(9, height))
+        figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
+        yield figure, list(figure.subplots(1, panels, squeeze=False, **options)[0])
+
+
+def log_ticks(axis: Any, low: float, high: float) -> None:
+    """Plain numbers on a log axis, at 1, 2 and 5 where there is room."""
+    decades = math.log10(high / low)
+    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2.2 else (1,)))
+    axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def _panels(cases: pd.DataFrame, panel: str | None) -> list[tuple[str, pd.DataFrame]]:
+    return (
+        [(str(name), part) for name, part in cases.groupby(panel, sort=False)]
+        if panel
+        else [("", cases)]
+    )
+
+
+def _failed(axes: Axes, y: float, words: str) -> None:
+    place = axes.get_yaxis_transform()
+    axes.text(0.01, y, f"✕ {words}", transform=place, va="center", fontsize=8, color="#a00000")
+
+
+def dots(
+    cases: pd.DataFrame,
+    value: str,
+    *,
+    title: str,
+    axis: str,
+    label: Callable[[float], str],
+    unit: float = 1.0,
+    interval: tuple[str, str] | None = None,
+    panel: str | None = "mode",
+    hue: str | None = "precision",
+    band: str = "family",
+    log: bool = True,
+    reference: float | None = None,
+) -> Figure | None:
+    """A labelled dot for each case, on the line of its `label` column and its `hue`.
+
+    The axis counts in `unit`s. Lines with one value of `band` share a background.
+    """
+    if cases.empty:
+        return None
+    cases = cases.assign(hue=cases[hue] if hue else "", band=cases.get(band, cases.label))
+    lines = cases.drop_duplicates(["label", "hue"]).reset_index(drop=True)
+    place = {(line.label, line.hue): y for y, line in enumerate(lines.itertuples())}
+    named_hues = lines.hue.nunique() > 1
+    numbers = cases[[value, *(interval or ())]].stack().dropna().astype(float) / unit
+    extent = [n for n in (*numbers, reference) if n is not None and (n > 0 or not log)] or [1.0]
+    low, high = min(extent), max(extent)
+    panels = _panels(cases, panel)
+    room = 0.17 * len(panels) + 0.08 * named_hues * len(panels)  # for the labels
+
+    with canvas(title, len(panels), 1.25 + 0.2 * len(lines), sharey=True, sharex=True) as (
+        figure,
+        row,
+    ):
+        for axes, (name, part) in zip(row, panels, strict=True):
+            for _, case in part.iterrows():
+                y, prefix = place[case.label, case.hue], f"{case.hue}: " * named_hues
+                if pd.isna(case[value]) or (log and case[value] <= 0):
+                    _failed(axes, y, prefix + ("not known" if case.status == "ok" else case.status))
+                    continue
+                colour, end = COLOURS.get(case.hue, BLUE), case[value] / unit
+                axes.plot(end, y, "o", color=colour, markersize=4.5)
+                if interval and pd.notna(case[interval[1]]):
+                    end = case[interval[1]] / unit
+                    axes.plot([case[interval[0]] / unit, end], [y, y], color=colour, linewidth=1.4)
+                words = prefix + label(case[value])
+                axes.annotate(
+                    words, (end, y), (5, 0), textcoords="offset points", va="center", fontsize=8
+                )
+            if log:
+                span = max(high / low, 3)
+                axes.set(xscale="log", xlim=(low / span**0.06, low * span ** (1 + room)))
+                log_ticks(axes.xaxis, *axes.get_xlim())
+            else:
+                axes.set_xlim(0, high * (1 + room))
+            if reference is not None:
+                axes.axvline(reference, color="#777777", linewidth=0.9, zorder=1)
+            for _, members in list(lines.groupby("band", sort=False))[::2]:
+                axes.axhspan(
+                    members.index[0] - 0.5, members.index[-1] + 0.5, color="#f3f3f3", zorder=0
+                )
+            axes.set(title=name, xlabel=axis, ylim=(len(lines) - 0.5, -0.5))
+            axes.grid(axis="x")
+            axes.tick_params(axis="y", length=0)
+        firsts = lines.drop_duplicates("label")
+        row[0].set_yticks(firsts.index, firsts.label)
+    return figure
+
+
+def phase_shares(cases: pd.DataFrame, *, title: str, panel: str | None = "mode") -> Figure | None:
+    """Each case's step as a bar of 100%, divided by phase."""
+    if cases.empty:
+        return None
+    labels: Sequence[str] = list(dict.fromkeys(cases.label))
+    panels, seconds = _panels(cases, panel), phases_of(cases)
+    shares = 100 * seconds.div(seconds.sum(axis=1), axis=0).fillna(0)
+    known = [name for name in COLOURS if name in shares]
+    shares = shares[
+        sorted(shares, key=lambda name: known.index(name) if name in known else len(known) - 1.5)
+    ]
+    spare = iter([BLUE, BLACK] * len(shares.columns))
+    colours = {name: COLOURS.get(name) or next(spare) for name in shares}
+
+    with canvas(title, len(panels), 1.55 + 0.24 * len(labels), sharey=True) as (figure, row):
+        for axes, (name, part) in zip(row, panels, strict=True):
+            for index, case in part.iterrows():
+                y, left = labels.index(case.label), 0.0
+                if case.status != "ok":
+                    _failed(axes, y, case.status)
+                    continue
+                for phase, share in shares.loc[index].items():  # type: ignore[call-overload]
+                    axes.barh(y, share, 0.78, left, color=colours[phase])
+                    if share >= 4 * len(panels):
+                        axes.text(
+                            left + share / 2,
+                            y,
+                            f"{share:.0f}%",
+                            ha="center",
+                            va="center",
+                            fontsize=8,
+                        )
+                    left += share
+            axes.set(title=name, xlabel="share of the step (%)", xlim=(0, 100))
+            axes.tick_params(axis="y", length=0)
+        row[0].set_yticks(range(len(labels)), labels)
+        row[0].set_ylim(len(labels) - 0.5, -0.5)
+        if colours:
+            patches = [Patch(color=colour, label=name) for name, colour in colours.items()]
+            figure.legend(handles=patches, loc="outside lower center", ncols=len(patches))
+    return figure

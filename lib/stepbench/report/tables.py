@@ -1,0 +1,95 @@
+"""Results as tables of text, for a terminal or a notebook."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from stepbench import text
+
+NAMING = ("model", "mode", "precision", "batch", "size", "device")
+
+
+def _cell(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def _names(frame: pd.DataFrame, columns: Sequence[str]) -> dict[str, list[str]]:
+    present = [name for name in columns if name in frame and frame[name].notna().any()]
+    return {name: [_cell(value) for value in frame[name]] for name in present}
+
+
+def _note(case: Any) -> str:
+    notes = [f"{case.status}: {case.reason}" if case.status != "ok" else _cell(case.cautions)]
+    if getattr(case, "reused", False):
+        notes.append(f"reused from {case.measured_at[:16].replace('T', ' ')} UTC")
+    return "; ".join(filter(None, notes))
+
+
+def cases(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
+    """A line for each case, with its figures or the reason that it has none."""
+
+    def figures(case: Any) -> dict[str, str]:
+        cells = {
+            "step": text.seconds(case.median_s),
+            "95% interval": f"±{text.percent(case.high_s / case.median_s - 1)}",
+            "n": _cell(case.n),
+            "samples/s": text.digits(case.throughput),
+            "first step": text.seconds(case.first_step_s),
+            "memory": text.memory(case.peak_memory),
+            "rate": text.flop_rate(case.flops_per_s),
+            "matmul rate": text.flop_rate(case.matmul_flops_per_s),
+        }
+        return (cells if case.status == "ok" else dict.fromkeys(cells, "")) | {"notes": _note(case)}
+
+    rows = pd.DataFrame([figures(case) for case in frame.itertuples()])
+    return pd.concat([pd.DataFrame(_names(frame, naming)), rows], axis=1)
+
+
+def failures(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
+    return pd.DataFrame(_names(frame[frame.status != "ok"], (*naming, "status", "reason")))
+
+
+def cautions(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
+    return pd.DataFrame(_names(frame[frame.cautions.notna()], (*naming, "cautions")))
+
+
+def machine(environment: Mapping[str, Any]) -> pd.DataFrame:
+    rows = [
+        (name, f"{device['name']}, {text.memory(device['memory'])}")
+        for name, device in environment["devices"].items()
+        if name != "cpu"
+    ]
+    cores = text.count(environment["cores"], "usable core")
+    variables = " ".join(f"{name}={value}" for name, value in environment["variables"].items())
+    rows += [
+        ("processor", f"{environment['cpu']} ({environment['cpu_capability']}), {cores}"),
+        ("torch threads", environment["flags"]["threads"]),
+        ("host memory", f"{environment['memory_gib']} GiB"),
+        ("system", environment["system"]),
+        ("software", ", ".join(f"{name} {v}" for name, v in environment["versions"].items())),
+        (
+            "stepbench",
+            " at ".join(filter(None, (environment["stepbench"], environment["revision"]))),
+        ),
+        ("tuning variables", variables or "none set"),
+    ]
+    return pd.DataFrame(rows)
+
+
+def tally(frame: pd.DataFrame) -> str:
+    """How many cases ran, failed, were reused or carry a caution, in words."""
+    if frame.empty:
+        return "No case was measured in this run."
+    words = f"{(frame.status == 'ok').sum()} of {text.count(len(frame), 'case')} ran"
+    failed = frame.status[frame.status != "ok"].value_counts().sort_index()
+    if len(failed):
+        words += f" (the rest: {', '.join(f'{n} {status}' for status, n in failed.items())})"
+    if reused := frame.reused.sum():
+        oldest = frame.measured_at[frame.reused].dropna().astype(str).min()
+        words += f"; {reused} reused from earlier runs, the oldest of {str(oldest)[:10]}"
+    if cautioned := frame.cautions.notna().sum():
+        words += f"; {cautioned} with a caution, listed below"
+    return words + "."

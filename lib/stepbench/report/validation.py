@@ -1,0 +1,89 @@
+"""`validate`: replay a run's executed notebooks under nbval, with nothing sanitised."""
+
+import os
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import nbformat
+
+from stepbench import text
+from stepbench.errors import InputError
+from stepbench.report import building, execution
+from stepbench.report.run import MANIFEST
+from stepbench.results import record
+
+
+def _faults(folder: Path, notebooks: list[Path]) -> list[str]:
+    """What nbval would pass in silence, or would report without naming the file."""
+    faults = []
+    for plan in sorted(folder.glob("plans/*.json")):
+        try:
+            for entry in record.read_json(plan).get("cases", []):
+                record.read(folder / "results" / entry["file"])
+        except record.Damaged as error:
+            faults.append(str(error))
+        except (KeyError, TypeError):
+            faults.append(f"{plan} is damaged")
+    for path in notebooks:
+        try:
+            cells = nbformat.read(path, as_version=4).cells
+        except (OSError, ValueError, nbformat.ValidationError):
+            faults.append(f"{path} is missing or damaged; `make render` rebuilds it")
+            continue
+        code = [cell for cell in cells if cell.cell_type == "code"]
+        if not code or any(cell.execution_count is None for cell in code):
+            faults.append(f"{path} has cells without outputs to check; `make render` rebuilds it")
+        if any("nbval" in f"{cell.metadata.get('tags')} {cell.source}".lower() for cell in code):
+            faults.append(f"{path} tells nbval to skip a check; `make render` rebuilds it")
+    return faults
+
+
+def _replay(notebooks: list[Path]) -> bool:
+    import_module("matplotlib.font_manager")  # Its first import can print, which would fail a cell.
+    options = ["--nbval", f"--nbval-kernel-name={execution.KERNEL}", "-q", "-p", "no:cacheprovider"]
+    options += [f"--nbval-cell-timeout={execution.REPLAY_CELL_TIMEOUT}", "--noconftest"]
+    options += ["-c", os.devnull, "--rootdir=.", "--disable-warnings"]
+    with execution.kernel_environment(measure=False) as variables:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "pytest", *options, *(path.name for path in notebooks)],
+            cwd=notebooks[0].parent,
+            env=os.environ | variables | {"PYTEST_ADDOPTS": ""},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    if done.returncode:
+        lines = (done.stdout + done.stderr).splitlines()
+        print("\n".join(line[:200] for line in lines[:60]), file=sys.stderr)
+    return done.returncode == 0
+
+
+def validate(path: Path) -> bool:
+    """Whether every run at or directly under `path` replays to the very same outputs."""
+    runs = (
+        [path]
+        if (path / MANIFEST).exists()
+        else sorted(m.parent for m in path.glob(f"*/{MANIFEST}"))
+    )
+    if not runs:
+        raise InputError(f"{path} holds no report; run `make report` first")
+    valid = True
+    for folder in runs:
+        pages, _ = building.read_manifest(folder)
+        names = [page.name for page in pages if not page.failure]
+        notebooks = [folder / f"{name}.ipynb" for name in (*names, building.INDEX)]
+        faults = _faults(folder, notebooks)
+        if not faults and not _replay(notebooks):
+            faults = [
+                "the notebooks do not follow from the stored results. If only stepbench or its "
+                "libraries have changed, `make render` brings the report up to date"
+            ]
+        faults += [f"{page.title} did not finish: {page.failure}" for page in pages if page.failure]
+        for fault in faults:
+            print(f"{folder}: NOT VALID: {fault}", file=sys.stderr)
+        if not faults:
+            print(f"{folder}: valid, {text.count(len(notebooks), 'notebook')} replayed")
+        valid &= not faults
+    return valid

@@ -1,0 +1,1 @@
+"""Stored records, and the table that is read from them."""

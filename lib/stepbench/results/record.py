@@ -1,0 +1,114 @@
+"""The stored form of a case. docs/results.md describes each field."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stepbench import text
+from stepbench.errors import InputError
+
+FORMAT = 1
+STATUSES = ("ok", "oom", "timeout", "unsupported", "error")
+MOST_BYTES = 64 * 2**20
+
+Record = dict[str, Any]
+
+NUMBER = (int, float)
+REQUIRED: dict[str, Any] = {"workload": str, "params": dict, "status": str, "environment": dict}
+OPTIONAL: dict[str, Any] = {
+    **dict.fromkeys(("reason", "device", "device_name", "dtype", "measured_at"), str),
+    **dict.fromkeys(("phases", "mean_phases", "flags", "counters"), dict),
+    **dict.fromkeys(("flops", "ops", "peak_memory", "matmul_flops_per_s"), NUMBER),
+    **dict.fromkeys(("first_step_s", "seconds", "load"), NUMBER),
+}
+
+
+class Damaged(InputError):
+    """A stored file cannot be used."""
+
+
+class TooNew(Damaged):
+    """A later stepbench wrote the file."""
+
+
+def plain(value: Any) -> Any:
+    """A parameter's value as JSON: itself where it can be, otherwise a short name."""
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, str | os.PathLike):
+        return text.anonymous(str(value)) if os.path.isabs(value) else str(value)
+    if (
+        value is None
+        or isinstance(value, int)
+        or (isinstance(value, float) and math.isfinite(value))
+    ):
+        return value
+    if isinstance(value, tuple | list) and len(value) <= 32:
+        return [plain(item) for item in value]
+    name = getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    return text.anonymous(" ".join(str(name).split()))[:80]
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def slug(*words: object) -> str:
+    """Users' words as a file name that is safe on every system."""
+    return re.sub(r"[^a-z0-9_]+", "-", " ".join(map(str, words)).lower())[:80].strip("-") or "case"
+
+
+def read_json(path: Path) -> Record:
+    """Any of a run's JSON files, with its format checked."""
+    try:
+        if path.stat().st_size > MOST_BYTES:
+            raise Damaged(f"{path} is over the limit of {MOST_BYTES // 2**20} MiB for a record")
+        content = json.loads(path.read_bytes())  # From bytes, json accepts a BOM and UTF-16.
+    except json.JSONDecodeError as error:
+        raise Damaged(f"{path} is damaged at line {error.lineno}: {error.msg}") from None
+    except (UnicodeDecodeError, RecursionError):
+        raise Damaged(f"{path} is damaged: it is not JSON text") from None
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+    if not isinstance(content, dict) or type(content.get("format")) is not int:
+        raise Damaged(f"{path} is not a stepbench record: it has no format number")
+    if content["format"] > FORMAT:
+        raise TooNew(f"{path} has format {content['format']}; upgrade stepbench to read it")
+    return content
+
+
+def read(path: Path) -> Record:
+    record = read_json(path)
+    if fault := _fault(record):
+        raise Damaged(f"{path} is damaged: {fault}")
+    return record
+
+
+def _numbers(values: Any) -> bool:
+    try:
+        return set(map(type, values)) <= set(NUMBER) and math.isfinite(sum(values))
+    except OverflowError:
+        return False
+
+
+def _fault(record: Mapping[str, Any]) -> str | None:
+    for name, kind in (REQUIRED | OPTIONAL).items():
+        value = record.get(name)
+        if not isinstance(value, kind) and (name in REQUIRED or value is not None):
+            return f"{name!r} is missing or of the wrong type"
+    if record["status"] not in STATUSES:
+        return f"its status is {record['status']!r}"
+    if not isinstance(record["environment"].get("versions", {}), dict):
+        return "its versions are not a table"
+    if record["status"] == "ok":
+        samples = record.get("samples")
+        if not (isinstance(samples, list) and samples and _numbers(samples) and min(samples) > 0):
+            return "its samples are not all positive numbers"
+        if not _numbers((record.get("phases") or {}).values()):
+            return "its phases are not all numbers"
+    return None

@@ -1,0 +1,69 @@
+"""Writing into a run's folder: atomically, one writer at a time, and never over a committed run."""
+
+import fcntl
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from stepbench.errors import InputError, StepbenchError
+from stepbench.results.record import FORMAT
+from stepbench.timing import host
+
+
+def write(path: Path, content: str | bytes) -> None:
+    """Afterwards `path` holds all of `content`, or what it held before."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise StepbenchError(
+            f"cannot write {path}: {error.strerror}. What was stored is intact; "
+            "free some space or choose another folder, then run again to resume"
+        ) from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    """One field a line: readable, and a long list of samples does not fill the screen."""
+    pairs = {"format": FORMAT, **fields}.items()
+    lines = (f" {json.dumps(name)}: {json.dumps(value, allow_nan=False)}" for name, value in pairs)
+    write(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def refuse_committed(folder: Path) -> None:
+    if folder.is_dir() and host.output_of("git", "ls-files", "results", cwd=folder):
+        raise InputError(
+            f"{folder} holds a run that is committed to git, which measuring would overwrite; "
+            "choose another folder"
+        )
+
+
+@contextmanager
+def locked(folder: Path, name: str = "measure") -> Iterator[None]:
+    """Wait for other runs into `folder`: two at once would also spoil each other's times."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / f".{name}.lock").open("a")
+    except OSError as error:
+        cause = "it is a file" if folder.is_file() else error.strerror
+        raise InputError(f"cannot write into {folder}: {cause}; choose another folder") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print(f"Waiting for another run into {folder} to finish.", file=sys.stderr, flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        except OSError:  # Some cluster file systems have no locks. Writes are atomic all the same.
+            pass
+        yield

@@ -1,0 +1,87 @@
+"""Numbers and messages as people read them."""
+
+import html
+import math
+import re
+import socket
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+MISSING = "n/a"
+
+
+def digits(value: float) -> str:
+    """Three significant digits, never in scientific notation."""
+    if not math.isfinite(value):
+        return MISSING
+    rounded = float(f"{value:.3g}")
+    places = max(0, 2 - math.floor(math.log10(abs(rounded)))) if rounded else 0
+    return f"{rounded:,.{places}f}"
+
+
+def _scaled(value: float | None, units: Sequence[tuple[float, str]]) -> str:
+    if value is None or not math.isfinite(value):
+        return MISSING
+    size, unit = next((u for u in units if abs(value) >= 0.9995 * u[0]), units[-1])
+    return f"{digits(value / size)} {unit}"
+
+
+def seconds(value: float | None) -> str:
+    return _scaled(value, [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")])
+
+
+def memory(value: float | None) -> str:
+    return _scaled(value, [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")])
+
+
+def flop_rate(value: float | None) -> str:
+    return _scaled(value, [(1e12, "TFLOP/s"), (1e9, "GFLOP/s"), (1e6, "MFLOP/s")])
+
+
+def percent(share: float) -> str:
+    if not math.isfinite(share):
+        return MISSING
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def count(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def listed(items: Iterable[object]) -> str:
+    *most, last = map(str, items)
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def escape(value: object) -> str:
+    """Text for HTML. Jupyter typesets text between dollar signs, unless elements part them."""
+    return html.escape(str(value)).replace("$", "<span>$</span>")
+
+
+def html_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
+    def line(tag: str, cells: Sequence[object]) -> str:
+        return (
+            "<tr>"
+            + "".join(f'<{tag} style="text-align:left">{escape(c)}</{tag}>' for c in cells)
+            + "</tr>"
+        )
+
+    head = f"<thead>{line('th', header)}</thead>" if header else ""
+    body = "\n".join(line("td", row) for row in rows)
+    return f'<div style="overflow-x:auto"><table>{head}<tbody>{body}</tbody></table></div>'
+
+
+def plain_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
+    lines = [[str(cell) for cell in row] for row in ([header, *rows] if header else rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def anonymous(message: str) -> str:
+    """`message` without folder or host names, which have no place in a record that is shared."""
+    home = str(Path.home())
+    if len(home) > 1:
+        message = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", message)
+    message = re.sub(r"(?<![\w/.)\]])~?/(?:[^\s/'\":,;]+/)+", ".../", message)
+    host = socket.gethostname()
+    return re.sub(rf"\b{re.escape(host)}\b", "<host>", message) if len(host) > 3 else message

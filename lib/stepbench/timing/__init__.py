@@ -1,0 +1,1 @@
+"""Clocks, phases, sampling and worker processes. Nothing here knows a workload."""

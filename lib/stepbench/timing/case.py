@@ -1,0 +1,105 @@
+"""One case from build to record fields. This runs in a worker."""
+
+import math
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from stepbench import names
+from stepbench.errors import InputError, StepbenchError
+from stepbench.timing import census, devices, flags, inputs, memory, sampling
+from stepbench.timing.clock import Clock, Step
+
+
+def build_step(build: Callable[..., Any], params: Mapping[str, Any]) -> Step:
+    step = build(**params)
+    if not callable(step):
+        raise InputError(
+            f"the workload returned {type(step).__name__}, not a step; pass a function that does "
+            "the set-up and returns the function to time, such as `lambda: step`"
+        )
+    return step  # type: ignore[no-any-return]
+
+
+def is_finite(result: Any) -> bool | None:
+    """Whether what a step returned is free of NaN and infinity; None if it holds no numbers."""
+    checks = [
+        math.isfinite(leaf) if isinstance(leaf, float) else bool(leaf.isfinite().all())
+        for leaf in tree_leaves(result)
+        if isinstance(leaf, float)
+        or (isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_meta)
+    ]
+    return all(checks) if checks else None
+
+
+def check_took_effect(params: Mapping[str, Any], ran: Mapping[str, Any]) -> None:
+    """A case that is labelled with a precision or a device must have run in it."""
+    precision = str(params.get("precision"))
+    precision = names.ALIASES.get(precision, precision)
+    if precision in names.PRECISIONS and ran["dtype"] not in (None, names.PRECISIONS[precision]):
+        raise StepbenchError(
+            f"precision {precision} did not take effect: the step computed in {ran['dtype']}"
+        )
+    tf32 = ran["flags"]["tf32_matmul"] or ran["flags"]["tf32_conv"]
+    if precision == "tf32" and not (tf32 and ran["device"].startswith("cuda")):
+        raise StepbenchError("precision tf32 did not take effect: it needs CUDA and allow_tf32")
+    kind, _, index = str(params.get("device")).partition(":")
+    if kind in ("cpu", "cuda", "mps", "xpu") and ran["ops"]:
+        wanted = f"{kind}:{index}" if index and kind in ("cuda", "xpu") else None
+        if not ran["device"].startswith(kind) or wanted not in (None, *ran["devices"]):
+            raise StepbenchError(
+                f"device {params['device']} did not take effect: the step ran on {ran['device']}"
+            )
+
+
+def survey(step: Step, clock: Clock) -> dict[str, Any]:
+    """Count one more step, and make sure that the clock waited for every device it used."""
+    ran = census.take(step)
+    waited_for = [device.name for device in clock.devices]
+    if missed := set(ran["devices"]) - {"cpu", "meta", *waited_for}:
+        raise StepbenchError(
+            f"the step used {', '.join(sorted(missed))}, which the clock could not wait for; "
+            "the device must be CUDA, ROCm, MPS or XPU, with torch's caching allocator on"
+        )
+    # A replayed CUDA graph or a raw kernel dispatches nothing.
+    ran["devices"] = ran["devices"] or waited_for or ["cpu"]
+    return ran | {"device": ran["devices"][0], "flags": flags.read()}
+
+
+def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any]:
+    load, peak, clock = os.getloadavg()[0], memory.Peak(), Clock(devices.in_use)
+    with inputs.Watch(named_files):
+        build, params = pickle.loads(payload)
+        build_s = clock.warm(lambda: build_step(build, params))
+        step = clock.result
+        first_step_s = clock.warm(step)
+        warm = sampling.warm_up(clock, step, min(seconds / 4, 1.0), max(seconds, 0.5))
+
+    counters = getattr(step, "counters", {})
+    before = dict(counters)
+    peak.reset()
+    timed = sampling.collect(clock, step, seconds)
+    peaks = peak.read()
+    counted = {str(name): int(value - before.get(name, 0)) for name, value in counters.items()}
+    finite = is_finite(clock.result)
+
+    ran = survey(step, clock)
+    check_took_effect(params, ran)
+    peak_memory, memory_kind = peaks.get(ran["device"], (None, None))
+    return {
+        **timed,
+        **ran,
+        "build_s": build_s,
+        "first_step_s": first_step_s,
+        "warmup_steps": len(warm),
+        "peak_memory": peak_memory,
+        "memory_kind": memory_kind,
+        "finite": finite,
+        "counters": counted,
+        "load": round(load, 2),
+        "inputs": inputs.stamps(),
+    }

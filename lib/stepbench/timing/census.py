@@ -1,0 +1,127 @@
+"""What one step dispatches: operations, FLOPs, dtypes and devices. Never run while timing."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from stepbench.timing import devices
+from stepbench.timing.clock import Step
+
+aten = torch.ops.aten
+
+
+def _convolution_backward(*args: Any, **_: Any) -> int:
+    """Each gradient costs one forward pass. torch's own count is `groups` times too high."""
+    grad_output, images, weight = args[:3]
+    transposed, wanted = args[7], args[10]
+    forward = 2 * (images if transposed else grad_output).numel() * math.prod(weight.shape[1:])
+    return int(forward * sum(wanted[:2]))
+
+
+def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    pairs = math.prod(query.shape[:-1]) * key.shape[-2]
+    return int(2 * pairs * (query.shape[-1] + value.shape[-1]))
+
+
+def _attention_backward(grad: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    """Twice the forward pass, and the scores computed again, as torch counts on CUDA."""
+    scores = 2 * query.numel() * key.shape[-2]
+    return int(2 * _attention(query, key, value) + scores)
+
+
+def _attention_layer(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    projections = 2 * query.shape[-1] * (2 * query.numel() + key.numel() + value.numel())
+    return int(projections + _attention(query, key, value))
+
+
+def _encoder_layer(tokens: Any, *args: Any, **_: Any) -> int:
+    hidden = args[13].shape[0]
+    return int(_attention_layer(tokens, tokens, tokens) + 4 * tokens.numel() * hidden)
+
+
+FORMULAS: dict[Any, Callable[..., int]] = {
+    **flop_registry,
+    aten.convolution_backward: _convolution_backward,
+    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
+    aten._native_multi_head_attention: _attention_layer,
+    aten._transformer_encoder_layer_fwd: _encoder_layer,
+    aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
+    aten.addmv: lambda bias, matrix, *_, **__: 2 * matrix.numel(),
+}
+# Kernels with these words in their names hold matrix products. Without a formula for one, a
+# total would be too low, so there is none.
+PRODUCTS = {
+    "conv",
+    "convolution",
+    "attention",
+    "rnn",
+    "lstm",
+    "linear",
+    "trilinear",
+    "mm",
+    "addmm",
+    "addbmm",
+}
+
+
+class Census(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops = 0
+        self.flops: Counter[str] = Counter()  # by dtype
+        self.uncounted: set[str] = set()
+        self.dtypes: Counter[str] = Counter()  # operations by floating-point dtype
+        self.devices: Counter[str] = Counter()  # operations by device
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        packet = getattr(func, "overloadpacket", None)
+        if packet is None:  # a higher-order operator, whose inside is not seen
+            self.uncounted.add(func.__name__)
+            return func(*args, **kwargs)
+        if packet not in FORMULAS and torch.is_inference_mode_enabled():
+            with self:  # In this mode, composite operators such as conv2d arrive whole.
+                parts = func.decompose(*args, **kwargs)
+            if parts is not NotImplemented:
+                return parts
+        out = func(*args, **kwargs)
+        if func.namespace != "profiler":
+            self._count(packet, args, kwargs, out)
+        return out
+
+    def _count(self, packet: Any, args: Any, kwargs: Any, out: Any) -> None:
+        tensors = [t for t in tree_leaves((args, kwargs, out)) if isinstance(t, torch.Tensor)]
+        dtypes = [str(t.dtype).removeprefix("torch.") for t in tensors if t.is_floating_point()]
+        self.ops += 1
+        self.dtypes.update(set(dtypes))
+        self.devices.update({devices.name_of(t.device) for t in tensors})
+        dense = all(t.layout == torch.strided and not t.is_nested for t in tensors)
+        if packet in FORMULAS and dense and dtypes:
+            self.flops[dtypes[0]] += FORMULAS[packet](*args, **kwargs, out_val=out)
+        elif packet in FORMULAS or PRODUCTS.intersection(packet.__name__.split("_")):
+            self.uncounted.add(packet.__name__)
+
+
+def take(step: Step) -> dict[str, Any]:
+    """Run `step` once more and count, as fields of a record."""
+    # Compiled code bypasses the dispatcher, so it is counted as it would run uncompiled.
+    with torch.compiler.set_stance("force_eager"), Census() as census:
+        step()
+    # An accelerator comes before the host, which also prepares batches and keeps step counts.
+    used = sorted(census.devices, key=lambda name: (name == "cpu", -census.devices[name], name))
+    return {
+        "ops": census.ops,
+        "flops": None if census.uncounted else census.flops.total() or None,
+        "uncounted": sorted(census.uncounted),
+        "dtype": next((name for name, _ in (census.flops or census.dtypes).most_common(1)), None),
+        "devices": used,
+    }

@@ -1,0 +1,91 @@
+"""Timing one step, on the host or on devices that run behind it."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from stepbench.timing import phases
+
+Step = Callable[[], Any]
+
+
+class Device(Protocol):
+    """A device that works through a queue while the host runs ahead."""
+
+    name: str
+    has_events: bool
+
+    def synchronize(self) -> None: ...
+
+    def event(self, slot: int) -> Any:
+        """Record an event behind the queued work. A slot's event may be reused in the next step."""
+
+    def between(self, start: Any, end: Any) -> float:
+        """Seconds from one finished event to another."""
+
+
+class Sample(NamedTuple):
+    seconds: float
+    phases: dict[str, float]
+
+
+class Clock:
+    """Times steps from idle devices to idle devices. Phases follow the first device's queue."""
+
+    def __init__(
+        self,
+        find_devices: Callable[[], Sequence[Device]] = tuple,
+        now: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.find_devices, self.now = find_devices, now
+        self.devices = find_devices()
+        self.result: Any = None  # what the latest step returned
+
+    @property
+    def stalls(self) -> bool:
+        """Whether marking a phase has to drain the queue, which slows the step."""
+        return bool(self.devices) and not self.devices[0].has_events
+
+    def wait(self) -> None:
+        for device in self.devices:
+            device.synchronize()
+
+    def total(self, step: Step) -> float:
+        """Seconds for one step, with its phases unmarked."""
+        self.result = None
+        self.wait()
+        start = self.now()
+        self.result = step()
+        self.wait()
+        return self.now() - start
+
+    def warm(self, step: Step) -> float:
+        """Like `total`, for an early step, which may start using another device."""
+
+        def step_and_look() -> Any:
+            result = step()
+            self.devices = self.find_devices()
+            return result
+
+        return self.total(step_and_look)
+
+    def sample(self, step: Step) -> Sample:
+        """Seconds for one step and for each of its phases."""
+        read: Callable[[], Any] = self.now
+        between: Callable[[Any, Any], float] = _difference
+        if self.stalls:
+            read = self._now_when_idle
+        elif self.devices:
+            device = self.devices[0]
+            read, between = lambda: device.event(len(marks)), device.between
+        with phases.recording(read) as marks:
+            seconds = self.total(step)
+        return Sample(seconds, phases.split(marks, between, seconds))
+
+    def _now_when_idle(self) -> float:
+        self.wait()
+        return self.now()
+
+
+def _difference(start: float, end: float) -> float:
+    return end - start

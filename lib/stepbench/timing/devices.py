@@ -1,0 +1,59 @@
+"""torch's accelerators behind the clock's `Device` interface. ROCm appears as `cuda`."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+
+class Accelerator:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.device = torch.device(name)
+        self.backend: Any = getattr(torch, self.device.type)
+        # MPS events can hang, or raise for a short interval (PyTorch pull request 196395).
+        self.has_events = self.device.type != "mps"
+        self._events: list[Any] = []
+        self._stream: Any = None
+
+    def synchronize(self) -> None:
+        if self.device.type == "mps":
+            self.backend.synchronize()
+        else:
+            self.backend.synchronize(self.device)
+
+    def event(self, slot: int) -> Any:
+        if slot == 0:  # Events are only in order within one stream, so a step keeps to its first.
+            self._stream = self.backend.current_stream(self.device)
+        if slot == len(self._events):
+            self._events.append(self.backend.Event(enable_timing=True))
+        self._events[slot].record(self._stream)
+        return self._events[slot]
+
+    def between(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end)) / 1000
+
+
+accelerator = cache(Accelerator)
+
+
+def name_of(device: torch.device) -> str:
+    return (
+        device.type
+        if device.type in ("cpu", "mps", "meta")
+        else f"{device.type}:{device.index or 0}"
+    )
+
+
+def in_use() -> list[Accelerator]:
+    """The accelerators on which this process holds memory. Asking initialises none of them."""
+    names = [
+        f"{kind}:{index}"
+        for kind, backend in (("cuda", torch.cuda), ("xpu", torch.xpu))
+        if backend.is_initialized()
+        for index in range(backend.device_count())
+        if backend.max_memory_reserved(index)
+    ]
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+        names.append("mps")
+    return [accelerator(name) for name in names]

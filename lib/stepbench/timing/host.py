@@ -1,0 +1,97 @@
+"""What the operating system says about this machine. Nothing here imports torch."""
+
+import math
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from stepbench import text
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+# Variables that libraries read when they load, and that can change a time.
+TUNING = (
+    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_", "ATEN_", "NUMBA_"),
+    *("TORCH", "PYTORCH_", "TRITON_", "CUDA_", "CUDNN_", "CUBLAS", "NVIDIA_TF32"),
+    *("HIP", "ROCR_", "HSA_", "MIOPEN_", "MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "PYTHONMALLOC"),
+)
+# torch sets these itself as it runs.
+SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_MODULE_LOADING"}
+
+
+def tuning_variables() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if name.startswith(TUNING) and name not in SET_BY_TORCH
+    }
+
+
+def _read(path: Path | str) -> str:
+    with suppress(OSError):
+        return Path(path).read_text()
+    return ""
+
+
+def output_of(*command: str, cwd: Path | None = None) -> str | None:
+    """What a command prints, or None if it is absent or fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=20, check=True, cwd=cwd
+        )
+        return done.stdout.strip()
+    return None
+
+
+def cpu_quota(root: Path = CGROUPS, membership: str | None = None) -> float:
+    """The cores that cgroups allow this process, which torch ignores; infinite without a limit."""
+    lines = (_read("/proc/self/cgroup") if membership is None else membership).splitlines()
+    own = next((Path(line[4:]) for line in lines if line.startswith("0::/")), Path())
+    limits = [_read(root / folder / "cpu.max").split() for folder in (own, *own.parents)]
+    limits.append([_read(root / "cpu" / f"cpu.cfs_{n}_us").strip() for n in ("quota", "period")])
+    return min(
+        (int(pair[0]) / int(pair[1]) for pair in limits if pair and all(map(str.isdigit, pair))),
+        default=math.inf,
+    )
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min(cores or 1, cpu_quota())))
+
+
+def cpu_name() -> str:
+    for line in _read("/proc/cpuinfo").splitlines():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return output_of("sysctl", "-n", "machdep.cpu.brand_string") or f"{platform.machine()} CPU"
+
+
+def oom_kills() -> int:
+    """How many processes Linux has killed for want of memory."""
+    lines = _read("/proc/vmstat").splitlines()
+    return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)
+
+
+def describe() -> dict[str, object]:
+    return {
+        "cpu": cpu_name(),
+        "cores": usable_cores(),
+        "memory_gib": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30),
+        # A kernel's suffix can name the organisation that built it; only WSL's matters.
+        "system": " ".join(
+            [platform.system(), platform.release().partition("-")[0], platform.machine()]
+            + ["(WSL)"] * ("microsoft" in platform.release().lower())
+        ),
+        "variables": {name: text.anonymous(value) for name, value in tuning_variables().items()},
+    }
+
+
+def revision() -> str | None:
+    """stepbench's commit, when it runs from a checkout."""
+    checkout = Path(__file__).parents[3]
+    if not (checkout / ".git").exists():
+        return None
+    return output_of("git", "describe", "--always", "--dirty", "--exclude=*", cwd=checkout)

@@ -1,0 +1,56 @@
+"""The peak memory of the process that runs a case."""
+
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from stepbench.timing import devices
+
+STATUS = Path("/proc/self/status")
+
+
+def _status() -> dict[str, int]:
+    with suppress(OSError):
+        rows = (line.split() for line in STATUS.read_text().splitlines() if line.endswith(" kB"))
+        return {name.rstrip(":"): int(kib) * 1024 for name, kib, _ in rows}
+    return {}
+
+
+def _host_peak() -> int:
+    status = _status()
+    if "VmHWM" in status and "RssFile" in status:
+        # Pages of library code are counted as resident too, and are not the workload's.
+        return status["VmHWM"] - status["RssFile"]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+class Peak:
+    """Create it before the workload is built; `reset` it after the warm-up."""
+
+    def __init__(self) -> None:
+        self.host_before = _host_peak()
+
+    def reset(self) -> None:
+        """Forget what building and autotuning needed."""
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+        for accelerator in devices.in_use():
+            if accelerator.name != "mps":
+                accelerator.backend.reset_peak_memory_stats(accelerator.device)
+
+    def read(self) -> dict[str, tuple[int, str]]:
+        """Device -> bytes, and what they count."""
+        peaks: dict[str, tuple[int, str]] = {
+            "cpu": (max(0, _host_peak() - self.host_before), "process growth")
+        }
+        for accelerator in devices.in_use():
+            if accelerator.name == "mps":  # It keeps no peak, but it holds on to freed blocks.
+                peaks["mps"] = torch.mps.driver_allocated_memory(), "held by the driver"
+            else:
+                peak = accelerator.backend.max_memory_allocated(accelerator.device)
+                peaks[accelerator.name] = peak, "allocated tensors"
+        return peaks

@@ -1,0 +1,67 @@
+"""Marking the parts of a step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import get_ident
+from typing import Any
+
+OTHER = "other"
+
+# A mark is the phase that was entered (None when one was left) and a reading of some clock.
+Mark = tuple[str | None, Any]
+
+_marks: list[Mark] = []
+_read: Callable[[], Any]
+_thread: int | None = None
+
+
+class phase:
+    """Credit the time inside this `with` block to `name`. Outside a measurement it does nothing.
+
+    Phases are exclusive: time in an inner phase is not counted in the outer one. Only the thread
+    that runs the step marks phases.
+    """
+
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = str(name)
+
+    def __enter__(self) -> None:
+        if _thread is not None and _thread == get_ident():
+            _marks.append((self.name, _read()))
+
+    def __exit__(self, *exception: object) -> None:
+        if _thread is not None and _thread == get_ident():
+            _marks.append((None, _read()))
+
+
+@contextmanager
+def recording(read: Callable[[], Any]) -> Iterator[list[Mark]]:
+    """Collect the marks that `phase` makes on this thread, each with a value of `read()`."""
+    global _marks, _read, _thread
+    _marks, _read, _thread = [], read, get_ident()
+    try:
+        yield _marks
+    finally:
+        _thread = None
+
+
+def split(
+    marks: list[Mark], between: Callable[[Any, Any], float], total: float
+) -> dict[str, float]:
+    """Exclusive seconds for each phase; with `other` they add up to `total`."""
+    spent: dict[str, float] = {}
+    open_phases: list[str] = []
+    previous = None
+    for name, reading in marks:
+        if open_phases:
+            spent[open_phases[-1]] += between(previous, reading)
+        if name is not None:
+            open_phases.append(name)
+            spent.setdefault(name, 0.0)
+        elif open_phases:
+            open_phases.pop()
+        previous = reading
+    spent.pop(OTHER, None)
+    return spent | {OTHER: max(0.0, total - sum(spent.values()))}

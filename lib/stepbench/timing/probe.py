@@ -1,0 +1,65 @@
+"""Questions about the hardware. They initialise the accelerators, so they run in a worker."""
+
+import platform
+import time
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from stepbench.timing import devices, flags, host
+from stepbench.timing.clock import Clock
+
+
+def _devices() -> dict[str, dict[str, Any]]:
+    """Every device, the best first."""
+    found: dict[str, dict[str, Any]] = {}
+    for kind, backend in (("cuda", torch.cuda), ("xpu", torch.xpu)):
+        for index in range(backend.device_count() if backend.is_available() else 0):
+            card = backend.get_device_properties(index)
+            found[f"{kind}:{index}"] = {"name": card.name, "memory": card.total_memory}
+    if torch.backends.mps.is_available():
+        found["mps"] = {
+            "name": f"{host.cpu_name()} GPU",
+            "memory": torch.mps.recommended_max_memory(),
+        }
+    return found | {"cpu": {"name": host.cpu_name(), "memory": None}}
+
+
+def describe() -> dict[str, Any]:
+    found = _devices()
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions |= {name: version(name) for name in ("torchvision", "numpy")}
+    if "cuda:0" in found and torch.version.hip:
+        versions |= {"rocm": torch.version.hip, "miopen": str(torch.backends.cudnn.version())}
+    elif "cuda:0" in found:
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        query = host.output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+        if query:
+            versions["driver"] = query.splitlines()[0]
+    return host.describe() | {
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "devices": found,
+        "versions": versions,
+        "flags": flags.read(),
+    }
+
+
+def matmul_rate(device: str, dtype: str, in_force: dict[str, Any]) -> float:
+    """The best FLOP/s that square matrix products reach, over growing sizes and two layouts."""
+    flags.apply(in_force | {"tf32_matmul": in_force["tf32_matmul"] or in_force["tf32_conv"]})
+    best, size = 0.0, 256
+    while True:
+        a, b, out = torch.randn(3, size, size, device=device).to(getattr(torch, dtype)).unbind()
+        clock = Clock(devices.in_use)
+        products = [lambda a=a, b=b, out=out: torch.mm(a, b, out=out) for b in (b, b.T)]
+        product = min(products, key=lambda p: min(clock.total(p), clock.total(p)))
+        fastest = clock.total(product)
+        last = fastest > 0.01 or size >= 8192
+        until = time.perf_counter() + 0.5 * last
+        while time.perf_counter() < until:
+            fastest = min(fastest, clock.total(product))
+        best = max(best, 2 * size**3 / fastest)
+        if last:
+            return best
+        size *= 2

@@ -1,0 +1,49 @@
+"""Estimates from samples that are correlated with their neighbours."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from statistics import median
+
+from scipy.special import stdtrit
+
+
+@cache
+def t_quantile(freedom: int, confidence: float = 0.95) -> float:
+    return float(stdtrit(freedom, (1 + confidence) / 2))
+
+
+def standard_error(values: Sequence[float]) -> float:
+    n = len(values)
+    mean = math.fsum(values) / n
+    return math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (n - 1) / n)
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """A 95% interval for the median, from the medians of 5 to 10 consecutive blocks of samples.
+
+    Blocks are nearly independent where single samples are not. The interval is taken on a log
+    scale, so it stays positive.
+    """
+    n = len(samples)
+    if n < 2:
+        return math.nan, math.nan
+    k = min(n, max(5, min(10, n // 50)))
+    blocks = [math.log(median(samples[i * n // k : (i + 1) * n // k])) for i in range(k)]
+    # The median of one or two samples is their mean, which varies less than a median does.
+    widen = math.sqrt(math.pi / 2) if n < 3 * k else 1.0
+    factor = math.exp(t_quantile(k - 1) * standard_error(blocks) * widen)
+    middle = median(samples)
+    return middle / factor, middle * factor
+
+
+def drift(samples: Sequence[float]) -> float:
+    """How much slower the last third ran than the first (0.1 is 10%); 0 if they overlap."""
+    k = len(samples) // 3
+    if k < 4:
+        return 0.0
+    first, last = sorted(samples[:k]), sorted(samples[-k:])
+    low, high = k // 4, -1 - k // 4
+    if first[low] <= last[high] and last[low] <= first[high]:
+        return 0.0
+    return median(last) / median(first) - 1

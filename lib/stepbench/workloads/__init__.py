@@ -1,0 +1,1 @@
+"""What gets timed. A workload builds a step and never reads a clock."""

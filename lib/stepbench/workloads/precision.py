@@ -1,0 +1,45 @@
+"""What each precision means for a model, and whether a device really has it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from stepbench import names
+from stepbench.errors import Unsupported
+
+
+class Precision:
+    """Creating one sets the process's TF32 flags, so do it inside a workload's build."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name, self.device = names.precision(name), device
+        self.compute: torch.dtype = getattr(torch, names.PRECISIONS[self.name])
+        self.mixed = self.name.startswith("amp-")
+        self.storage = torch.float32 if self.mixed else self.compute
+        if obstacle := self._obstacle():
+            raise Unsupported(obstacle)
+        # torch's default has TF32 on for convolutions, which would make fp32 something else.
+        torch.backends.cuda.matmul.allow_tf32 = self.name == "tf32"
+        torch.backends.cudnn.allow_tf32 = self.name == "tf32"
+
+    def _obstacle(self) -> str | None:
+        kind = self.device.type
+        ampere = kind == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
+        if self.name == "tf32":
+            if kind == "cuda" and torch.version.hip:
+                return "tf32 is not measured on ROCm, where the flags do not show that it is in use"
+            if not ampere:
+                return "tf32 needs an NVIDIA GPU from Ampere on"
+        if self.compute == torch.bfloat16 and kind == "cuda" and not (ampere or torch.version.hip):
+            return "bf16 needs an NVIDIA GPU from Ampere on; this one would only emulate it"
+        if self.name == "fp64" and kind == "mps":
+            return "MPS has no fp64"
+        return None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.compute) if self.mixed else nullcontext()
+
+    def scaler(self) -> torch.amp.GradScaler:
+        """Loss scaling for amp-fp16; for the others, one that does nothing."""
+        return torch.amp.GradScaler(self.device.type, enabled=self.name == "amp-fp16")
