@@ -39,7 +39,9 @@ def choose(kind: str, name: object, valid: Iterable[str]) -> str:
     names = list(valid)
     if isinstance(name, str) and name in names:
         return name
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0)
+    typed = str(name).lower()
+    transposed = [valid for valid in names if sorted(valid) == sorted(typed)]
+    nearest = difflib.get_close_matches(typed, transposed or names, n=1, cutoff=0)
     if not nearest:
         raise InputError(f"unknown {kind} {name!r}; there are none to choose from")
     choices = f" (choices: {', '.join(names)})" if 1 < len(names) <= 12 else ""

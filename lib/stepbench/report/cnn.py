@@ -145,11 +145,11 @@ def speed_finding(cases: pd.DataFrame) -> str:
     if (part := _heaviest_mode(cases)).empty:
         return ""
     rates = " to ".join(
-        dict.fromkeys(map(text.digits, (part.throughput.max(), part.throughput.min())))
+        dict.fromkeys(map(text.digits, (part.throughput.min(), part.throughput.max())))
     )
     return (
         f"A step of {ACTIVITY[part['mode'].iloc[0]]} ({setting(part)}) takes "
-        f"{_span(part, 'median_s', text.seconds)}: {rates} images a second."
+        f"{_span(part, 'median_s', text.seconds)}, or {rates} images a second."
     )
 
 
@@ -202,10 +202,11 @@ def precision_findings(cases: pd.DataFrame) -> list[str]:
             claim = f"is {gain(mean)} than fp32"
         else:
             claim = "shows no clear difference from fp32 overall"
-        spread = f"from {gain(part.speedup.min())} to {gain(part.speedup.max())}"
+        ends = sorted((part.speedup.min(), part.speedup.max()), key=lambda s: abs(np.log(s)))
+        spread = f"from {gain(ends[0])} to {gain(ends[1])}"
         basis = f"geometric mean of {len(part)} cases, {spread}" if len(part) > 1 else "one case"
         found.append(f"{precision} {claim} ({basis}).")
-        if broken := int(part.cautions.fillna("").astype(str).str.contains("NaN").sum()):
+        if broken := sum("NaN" in str(caution) for caution in part.cautions.dropna()):
             found[-1] += f" It returned NaN or infinity in {text.count(broken, 'case')}."
     return found
 

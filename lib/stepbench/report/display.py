@@ -13,7 +13,7 @@ from stepbench.results.record import slug
 
 
 def _emit(markup: str, plain: str) -> None:
-    display({"text/html": markup, "text/plain": plain}, raw=True)  # type: ignore[no-untyped-call]
+    display({"text/html": markup, "text/plain": plain}, raw=True)
 
 
 def say(*sentences: str) -> None:
@@ -51,4 +51,4 @@ def show(figure: Figure | None, name: str) -> None:
         "text/plain": figure.get_suptitle(),
     }
     metadata = {"figure": slug(name), "image/png": {"width": 860}}
-    display(data, metadata=metadata, raw=True)  # type: ignore[no-untyped-call]
+    display(data, metadata=metadata, raw=True)

@@ -10,6 +10,7 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.patheffects import withStroke
 
 from stepbench.results.frame import phases_of
 
@@ -43,6 +44,13 @@ LOOK: Any = {
     "legend.frameon": False,
     "text.parse_math": False,
     "figure.constrained_layout.use": True,
+}
+# A label to the right of a point, kept readable where it crosses a line.
+BESIDE: Any = {
+    "textcoords": "offset points",
+    "va": "center",
+    "fontsize": 8,
+    "path_effects": [withStroke(linewidth=2.5, foreground="white")],
 }
 
 
@@ -125,9 +133,7 @@ def dots(
                     end = case[interval[1]] / unit
                     axes.plot([case[interval[0]] / unit, end], [y, y], color=colour, linewidth=1.4)
                 words = prefix + label(case[value])
-                axes.annotate(
-                    words, (end, y), (5, 0), textcoords="offset points", va="center", fontsize=8
-                )
+                axes.annotate(words, (end, y), (5, 0), **BESIDE)
             if log:
                 span = max(high / low, 3)
                 axes.set(xscale="log", xlim=(low / span**0.06, low * span ** (1 + room)))
@@ -169,7 +175,7 @@ def phase_shares(cases: pd.DataFrame, *, title: str, panel: str | None = "mode")
                 if case.status != "ok":
                     _failed(axes, y, case.status)
                     continue
-                for phase, share in shares.loc[index].items():  # type: ignore[call-overload]
+                for phase, share in shares.loc[index].items():
                     axes.barh(y, share, 0.78, left, color=colours[phase])
                     if share >= 4 * len(panels):
                         axes.text(

@@ -93,7 +93,7 @@ def to_csv(frame: pd.DataFrame) -> str:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
     flat = frame.drop(columns="samples").astype(object).map(inert).rename(columns=inert)
-    return flat.to_csv(index=False, lineterminator="\n")
+    return str(flat.to_csv(index=False, lineterminator="\n"))
 
 
 def _files(path: Path) -> list[Path]:

@@ -75,7 +75,7 @@ class Census(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.ops = 0
         self.flops: Counter[str] = Counter()  # by dtype
         self.uncounted: set[str] = set()

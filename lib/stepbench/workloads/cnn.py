@@ -108,7 +108,7 @@ def build(
                 for head in others:
                     loss = loss + 0.3 * cross_entropy(head, labels)
         with phase("backward"):
-            scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+            scaler.scale(loss).backward()
         if mode == "train":
             with phase("optimizer"):
                 counters["skipped_updates"] += 1  # until the optimizer does run

@@ -1,0 +1,34 @@
+"""`make bench`: stepbench against its own targets. Run nothing else meanwhile."""
+
+import argparse
+import sys
+
+import harness
+
+from stepbench import InputError
+from stepbench.errors import choose
+
+BENCHMARKS = {**harness.BENCHMARKS}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help=f"some of: {' '.join(BENCHMARKS)}")
+    try:
+        chosen = [choose("benchmark", n, BENCHMARKS) for n in parser.parse_args().only.split()]
+    except InputError as error:
+        parser.exit(2, f"{error}\n")
+    print("| what | target | measured | |\n|---|---|---|---|")
+    missed = 0
+    for name in chosen or BENCHMARKS:
+        for result in BENCHMARKS[name]():
+            verdict = "met" if result.met else "MISSED"
+            print(
+                f"| {result.what} | {result.target} | {result.measured} | {verdict} |", flush=True
+            )
+            missed += not result.met
+    return int(missed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

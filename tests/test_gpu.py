@@ -1,0 +1,46 @@
+"""What only real hardware can show."""
+
+import pytest
+import torch
+from pytest import approx
+
+import stepbench as sb
+from stepbench import names
+from stepbench.workloads import cnn
+
+DEVICE = torch.accelerator.current_accelerator(check_available=True)
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE is None, reason="needs a GPU")]
+
+
+def test_a_step_is_waited_for_even_when_this_process_uses_the_gpu():
+    torch.ones(1, device=DEVICE)
+
+    def build():
+        a = torch.randn(4096, 4096, device=DEVICE)
+
+        def step():
+            with sb.phase("one"):
+                a @ a
+            with sb.phase("three"):
+                a @ a @ a @ a
+
+        return step
+
+    result = sb.measure(build, 1)
+    assert result.devices[0].startswith(DEVICE.type)
+    assert result.phases["three"] / result.phases["one"] == approx(3, rel=0.3)
+    assert result.flops / result.median < 1e15  # Unwaited, the launches alone would exceed it.
+    assert result.peak_memory >= 2 * 4 * 4096**2
+
+
+def test_every_precision_runs_or_is_unsupported():
+    grid = {"model": "resnet18", "mode": names.MODES, "precision": names.PRECISIONS.keys()}
+    rows = sb.sweep(cnn.build, grid | {"batch": 2, "size": 64}, seconds=0.1)
+    assert set(rows.status) <= {"ok", "unsupported"}, rows.reason.dropna().tolist()
+    assert (rows.status[rows.precision.isin(["fp32", "fp16"])] == "ok").all()
+    assert rows.device.str.startswith(DEVICE.type).all()
+
+
+def test_running_out_of_device_memory_is_a_row():
+    rows = sb.sweep(lambda: torch.empty(2**42, device=DEVICE).zero_, {})
+    assert list(rows.status) == ["oom"]

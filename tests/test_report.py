@@ -1,0 +1,157 @@
+"""Whole reports: measured for real on the smoke profile, then replayed, moved and altered."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+
+import stepbench as sb
+from stepbench.cli import main
+from stepbench.report import building, execution, studies
+
+ROOT = Path(__file__).parents[1]
+COMMITTED = sorted(
+    path.parent
+    for path in ROOT.glob("reports/*/run.json")
+    if not path.parent.name.startswith("local-")
+)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reports") / "a run"
+    argv = ["report", "--study=cnn", "--profile=smoke", "--device=cpu", "--precision=fp32,tf32"]
+    assert main([*argv, f"--out={folder}"]) == 0
+    return folder
+
+
+@pytest.fixture
+def run(original, tmp_path):
+    return Path(shutil.copytree(original, tmp_path / "moved"))
+
+
+def test_the_report_is_whole_offline_and_anonymous(original):
+    pages = {path.name: path.read_text() for path in original.glob("*.html")}
+    assert set(pages) == {"index.html", "01_cnn-cpu-fp32.html", "01_cnn-cpu-tf32.html"}
+    for page in pages.values():
+        assert "<script" not in page
+        assert "import " not in page
+        for link in re.findall(r'(?:href|src)="([^"#]+)"', page):
+            assert link.startswith("data:") or (original / link).exists()
+    cases = pd.read_csv(original / "cases.csv")
+    assert sorted(cases.status) == ["ok", "ok", "unsupported", "unsupported"]
+    assert "tf32 needs an NVIDIA GPU" in pages["index.html"]
+    assert (original / "figures/index-step-time-cpu.png").read_bytes().startswith(b"\x89PNG")
+    for path in filter(Path.is_file, original.rglob("*")):
+        for private in (original.parent, ROOT, sys.prefix, "ipykernel_"):
+            assert str(private).encode() not in path.read_bytes(), path
+
+
+def test_altering_one_sample_fails_validation(run, capsys):
+    path = next(run.glob("results/*train-fp32*"))
+    case = json.loads(path.read_text())
+    # The slowest, so that the median stays as it is.
+    case["samples"][case["samples"].index(max(case["samples"]))] += 1e-9
+    path.write_text(json.dumps(case))
+    assert main(["validate", f"--out={run}"]) == 1
+    assert "do not follow from the stored results" in capsys.readouterr().err
+
+
+def test_a_missing_case_fails_validation_and_is_not_measured(run, capsys):
+    path = next(run.glob("results/*"))
+    path.unlink()
+    assert main(["validate", f"--out={run}"]) == 1
+    assert path.name in capsys.readouterr().err
+    assert not path.exists()
+
+
+def test_a_stripped_notebook_fails_validation(run, capsys):
+    notebook = nbformat.read(run / "index.ipynb", 4)
+    notebook.cells[-1].update(outputs=[], execution_count=None)
+    nbformat.write(notebook, run / "index.ipynb")
+    assert main(["validate", f"--out={run}"]) == 1
+    assert "without outputs" in capsys.readouterr().err
+
+
+def test_a_moved_run_marked_as_cuda_renders_and_validates_here(run):
+    card = "Card <b>$9$</b>"
+    for path in run.glob("results/*"):
+        case = json.loads(path.read_text())
+        case["params"]["device"] = "cuda:0"
+        case["environment"]["devices"]["cuda:0"] = {"name": card, "memory": 2**33}
+        path.write_text(json.dumps(case | {"device": "cuda:0", "device_name": card}))
+    (run / "run.json").write_text(
+        (run / "run.json").read_text().replace("cpu", "cuda:0").replace("cnn-cuda:0", "cnn-cuda-0")
+    )
+    (run / "plans/cnn-cpu-fp32.json").rename(run / "plans/cnn-cuda-0-fp32.json")
+    (run / "plans/cnn-cpu-tf32.json").unlink()
+    stored = {path: path.read_bytes() for path in run.glob("results/*")}
+
+    assert main(["render", f"--out={run}"]) == 0
+    assert main(["validate", f"--out={run}"]) == 0
+    assert {path: path.read_bytes() for path in run.glob("results/*")} == stored
+    for page in ("index.html", "01_cnn-cuda-0-fp32.html"):
+        assert "Card &lt;b&gt;" in (run / page).read_text()
+        assert "<b>" not in (run / page).read_text()
+    assert "Not measured in this run" in (run / "01_cnn-cuda-0-tf32.html").read_text()
+
+
+def test_a_rerun_reuses_says_so_and_outlives_a_failed_notebook(run):
+    pages = studies.plan(["cnn"], "smoke", ["cpu"], ["fp64", "fp32"], {})
+    pages[0].parameters["modes"] = ["trian"]
+    (failure,) = building.report(run, pages)
+    assert "did you mean 'train'" in failure
+    index = (run / "index.html").read_text()
+    assert "2 of 2 cases ran; 2 reused" in index
+    assert "01_cnn-cpu-fp64 did not finish" in index
+    assert not (run / "01_cnn-cpu-tf32.html").exists()
+    assert len(sb.load(run)) == 4
+
+
+def test_a_report_overwrites_neither_foreign_files_nor_another_machines_run(run, tmp_path):
+    with pytest.raises(sb.InputError, match="holds other files"):
+        building.report(tmp_path, [])
+    manifest = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(manifest | {"hardware": ["A rare card"]}))
+    with pytest.raises(sb.InputError, match="A rare card"):
+        building.report(run, [])
+    assert (run / "index.html").exists()
+
+
+@pytest.mark.parametrize("code", ["import sys; sys.exit(0)", "import os; os._exit(0)"])
+def test_a_notebook_that_stops_early_has_failed(tmp_path, code):
+    notebook = nbformat.read(studies.source(studies.SUMMARY), 4)
+    notebook.cells = [nbformat.v4.new_code_cell(source) for source in (code, "1")]
+    nbformat.write(notebook, tmp_path / "stops.ipynb")
+    with pytest.raises(execution.NotebookFailed):
+        execution.execute(tmp_path / "stops.ipynb", {}, tmp_path, measure=False)
+
+
+def test_an_unknown_notebook_parameter_is_refused(tmp_path):
+    with pytest.raises(sb.InputError, match="did you mean 'models'"):
+        execution.execute(studies.source("01_cnn.ipynb"), {"modelz": []}, tmp_path, measure=True)
+
+
+def test_source_notebooks_are_clean_and_measure_under_nbval(tmp_path):
+    sources = sorted((ROOT / "notebooks").glob("*.ipynb"))
+    (tmp_path / "notebooks").mkdir()
+    for source in sources:
+        assert not any(cell.get("outputs") for cell in nbformat.read(source, 4).cells)
+        parameters = {"profile": "smoke"} if source.name != studies.SUMMARY else {}
+        copy = tmp_path / "notebooks" / source.name
+        papermill.execute_notebook(source, copy, parameters, prepare_only=True)
+    command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "notebooks"]
+    subprocess.run([*command, "--nbval-cell-timeout=600"], cwd=tmp_path, check=True)
+    assert set(sb.load(tmp_path / "reports/lab").status) == {"ok"}
+
+
+def test_the_committed_runs_validate():
+    assert COMMITTED
+    assert [main(["validate", f"--out={folder}"]) for folder in COMMITTED] == [0] * len(COMMITTED)
