@@ -11,10 +11,9 @@ from statistics import fmean, median
 import psutil
 import torch
 import torchvision
-from common import Result, elapsed, stepbench, study_time
-from torch.utils import benchmark
 
 import stepbench as sb
+from common import Result, elapsed, stepbench, study_time
 from stepbench.timing import sampling, stats
 from stepbench.timing.clock import Clock, Step
 from stepbench.timing.worker import Worker
@@ -69,6 +68,8 @@ def resnet18() -> Step:
 
 
 def _theirs(step: Step, seconds: float) -> float:
+    from torch.utils import benchmark  # Workers import this module, and need not pay for it.
+
     timer = benchmark.Timer("step()", globals={"step": step}, num_threads=torch.get_num_threads())
     return timer.blocked_autorange(min_run_time=seconds).median
 

@@ -4,7 +4,6 @@ import argparse
 import sys
 
 import harness
-
 from stepbench import InputError
 from stepbench.errors import choose
 

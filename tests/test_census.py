@@ -45,6 +45,10 @@ def test_flops_that_are_not_known_are_missing():
     x, lstm = torch.randn(4, 4), nn.LSTM(4, 4)
     assert census.take(lambda: x + x) == {
         "ops": 1,
+        "bytes": 3 * 64,
+        "allocations": 1,
+        "convolves": False,
+        "dtypes": ["float32"],
         "flops": None,
         "uncounted": [],
         "dtype": "float32",

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from pytest import approx
-from simulated import Device, Event, Host
 
+from simulated import Device, Event, Host
 from stepbench import phase
 from stepbench.timing import devices, phases, sampling
 from stepbench.timing.clock import Clock

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from pytest import approx
 from scipy.signal import lfilter
-from simulated import Host
 
+from simulated import Host
 from stepbench import phase
 from stepbench.timing import sampling, stats
 from stepbench.timing.clock import Clock
@@ -47,11 +47,11 @@ def test_the_number_of_samples_is_bounded(each, n):
 
 
 def test_a_slow_plateau_that_outlasts_the_warm_up_is_set_aside():
-    clock, step = scripted(itertools.chain([0.03] * 25, itertools.repeat(0.01)))
+    clock, step = scripted(itertools.chain([0.03] * 27, itertools.repeat(0.01)))
     warm = sampling.warm_up(clock, step, 0.25, 1)
     fields = sampling.collect(clock, step, 1)
     assert set(fields["samples"]) == {0.01}
-    assert fields["discarded"].count(0.03) == 25 - len(warm) > 0
+    assert fields["discarded"].count(0.03) == 27 - len(warm) > 0
 
 
 def test_phases_add_up_to_the_median_and_mean_phases_keep_a_rare_one():

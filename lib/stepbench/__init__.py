@@ -7,17 +7,22 @@ from stepbench.errors import InputError, MeasurementError, StepbenchError, Unsup
 from stepbench.timing.phases import phase
 
 if TYPE_CHECKING:
+    from stepbench.comparing import compare
+    from stepbench.results.comparison import Comparison, Comparisons
     from stepbench.results.frame import load
     from stepbench.sweeping import sweep
     from stepbench.timing.measurement import Measurement, measure
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
+    "Comparisons",
     "InputError",
     "Measurement",
     "MeasurementError",
     "StepbenchError",
     "Unsupported",
+    "compare",
     "load",
     "measure",
     "phase",
@@ -26,6 +31,9 @@ __all__ = [
 
 # Imported on first use, so that marking phases or asking for --help loads neither torch nor pandas.
 _HOMES = {
+    "Comparison": "results.comparison",
+    "Comparisons": "results.comparison",
+    "compare": "comparing",
     "Measurement": "timing.measurement",
     "load": "results.frame",
     "measure": "timing.measurement",

@@ -114,6 +114,12 @@ def stored(path: Path, reader: Any = record.read) -> record.Record | None:
         return None
 
 
+def progress_bar(progress: bool | str, title: str, items: list[Any] | None = None) -> Any:
+    """On stderr. `progress` may be a title of its own."""
+    title = progress if isinstance(progress, str) else title
+    return tqdm(items, title, disable=not progress, bar_format=BAR, smoothing=0, miniters=1)
+
+
 def provenance() -> dict[str, Any]:
     """The fields that say where and when something was measured."""
     software = {"stepbench": __version__, "revision": host.revision()}
@@ -173,10 +179,7 @@ def sweep(
             print(f"{title}: reusing {text.count(len(rows), 'stored case')}", file=sys.stderr)
         waiting = [case for case in cases if case.file not in rows]
         ceilings, where = machine.Ceilings(), provenance()
-        quiet = not (progress and waiting)
-        with tqdm(
-            waiting, desc=title, disable=quiet, bar_format=BAR, smoothing=0, miniters=1
-        ) as bar:
+        with progress_bar(progress if waiting else False, workload, waiting) as bar:
             for case in bar:
                 bar.set_postfix_str(" ".join(map(str, list(case.shown.values())[:3]))[:40])
                 named = {*case.named_files, *code.files, *declared}

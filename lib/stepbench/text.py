@@ -44,6 +44,16 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
+def ratio(value: float) -> str:
+    return f"{value:.3f}x" if 0.9 < value < 1.1 else f"{digits(value)}x"
+
+
+def gain(speedup: float) -> str:
+    size = max(speedup, 1 / speedup)
+    places = 0 if size >= 9.95 else 1 if size >= 1.95 else 2
+    return f"{size:.{places}f}x {'faster' if speedup >= 1 else 'slower'}"
+
+
 def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 
@@ -69,6 +79,18 @@ def html_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> 
     head = f"<thead>{line('th', header)}</thead>" if header else ""
     body = "\n".join(line("td", row) for row in rows)
     return f'<div style="overflow-x:auto"><table>{head}<tbody>{body}</tbody></table></div>'
+
+
+def markdown(value: object) -> str:
+    """Text for Markdown, on one line. On GitHub it also mentions nobody and links no issue."""
+    line = html.escape(" ".join(str(value).split()), quote=False)
+    line = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+    return re.sub(r"[@#]", r"\g<0>&#8203;", line)
+
+
+def markdown_table(rows: Iterable[Sequence[object]], header: Sequence[str]) -> str:
+    head, *body = ("| " + " | ".join(map(markdown, row)) + " |" for row in (header, *rows))
+    return "\n".join([head, "|" + "---|" * len(header), *body])
 
 
 def plain_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:

@@ -66,12 +66,6 @@ def against_fp32(cases: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def gain(speedup: float) -> str:
-    size = max(speedup, 1 / speedup)
-    places = 0 if size >= 9.95 else 1 if size >= 1.95 else 2
-    return f"{size:.{places}f}x {'faster' if speedup >= 1 else 'slower'}"
-
-
 def step_times(cases: pd.DataFrame) -> Figure | None:
     return figures.dots(
         cases,
@@ -91,7 +85,7 @@ def precision_gains(cases: pd.DataFrame) -> Figure | None:
         "speedup",
         title=f"Speed against fp32: {setting(pairs)}",
         axis="speed-up over fp32 (x, log scale)",
-        label=gain,
+        label=text.gain,
         interval=("speedup_low", "speedup_high"),
         reference=1,
     )
@@ -199,11 +193,11 @@ def precision_findings(cases: pd.DataFrame) -> list[str]:
         if faster.any() and slower.any():
             claim = "is faster than fp32 in some cases and slower in others"
         elif (faster.any() and mean > CLEAR) or (slower.any() and mean < 1 / CLEAR):
-            claim = f"is {gain(mean)} than fp32"
+            claim = f"is {text.gain(mean)} than fp32"
         else:
             claim = "shows no clear difference from fp32 overall"
         ends = sorted((part.speedup.min(), part.speedup.max()), key=lambda s: abs(np.log(s)))
-        spread = f"from {gain(ends[0])} to {gain(ends[1])}"
+        spread = f"from {text.gain(ends[0])} to {text.gain(ends[1])}"
         basis = f"geometric mean of {len(part)} cases, {spread}" if len(part) > 1 else "one case"
         found.append(f"{precision} {claim} ({basis}).")
         if broken := sum("NaN" in str(caution) for caution in part.cautions.dropna()):

@@ -1,7 +1,8 @@
 """The report's kinds of figure. A precision or a phase has one colour wherever it appears."""
 
+import io
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 
+from stepbench import text
+from stepbench.results.comparison import Change, Comparison
 from stepbench.results.frame import phases_of
 
 # Okabe and Ito's palette, which the colour-blind can tell apart.
@@ -54,13 +57,21 @@ BESIDE: Any = {
 }
 
 
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Lets a notebook show it without pyplot."""
+        drawn = io.BytesIO()
+        self.savefig(drawn, format="png", dpi=100, facecolor="white")
+        return drawn.getvalue()
+
+
 @contextmanager
 def canvas(
     title: str, panels: int = 1, height: float = 3.2, **options: Any
 ) -> Iterator[tuple[Figure, list[Axes]]]:
     """A figure with a row of panels in the report's look. Draw inside the `with` block."""
     with style.context(["default", LOOK]):
-        figure = Figure(figsize=(9, height))
+        figure = _Figure(figsize=(9, height))
         figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
         yield figure, list(figure.subplots(1, panels, squeeze=False, **options)[0])
 
@@ -68,7 +79,8 @@ def canvas(
 def log_ticks(axis: Any, low: float, high: float) -> None:
     """Plain numbers on a log axis, at 1, 2 and 5 where there is room."""
     decades = math.log10(high / low)
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if decades < 2.2 else (1,)))
+    locator = ticker.LogLocator(subs=(1, 2, 5) if decades < 2.2 else (1,))
+    axis.set_major_locator(ticker.MaxNLocator(7) if decades < 0.8 else locator)
     axis.set_major_formatter(ticker.FuncFormatter(lambda value, _: f"{value:,.10g}"))
     axis.set_minor_locator(ticker.NullLocator())
 
@@ -135,7 +147,7 @@ def dots(
                 words = prefix + label(case[value])
                 axes.annotate(words, (end, y), (5, 0), **BESIDE)
             if log:
-                span = max(high / low, 3)
+                span = max(high / low, 1.1)
                 axes.set(xscale="log", xlim=(low / span**0.06, low * span ** (1 + room)))
                 log_ticks(axes.xaxis, *axes.get_xlim())
             else:
@@ -152,6 +164,44 @@ def dots(
         firsts = lines.drop_duplicates("label")
         row[0].set_yticks(firsts.index, firsts.label)
     return figure
+
+
+def speedups(changes: Mapping[str, Change], title: str, wrong: Collection[str] = ()) -> Figure:
+    """Each change's ratio with its interval. Those named in `wrong` get a cross instead."""
+    rows = [
+        {"label": name, "status": "different-results" if name in wrong else "ok"}
+        | {"ratio": math.nan if name in wrong else change.ratio}
+        | {"low": change.interval[0], "high": change.interval[1]}
+        for name, change in changes.items()
+    ]
+    axis = "speed-up (x, log scale), with its 95% interval"
+    figure = dots(
+        pd.DataFrame(rows),
+        "ratio",
+        title=title,
+        axis=axis,
+        label=text.ratio,
+        interval=("low", "high"),
+        panel=None,
+        hue=None,
+        reference=1,
+    )
+    assert figure is not None
+    return figure
+
+
+def comparison(result: Comparison) -> Figure:
+    """The step and each phase that is at least 0.5% of it."""
+    least = 0.005 * (result.step.baseline or 0)
+    phases = {
+        f"· {name}": change
+        for name, change in result.phases.items()
+        if len(result.phases) > 1 and max(change.baseline or 0, change.candidate or 0) >= least
+    }
+    changes = {"step": result.step, **phases}
+    baseline, candidate = result.names
+    title = f"Speed-up of {candidate} over {baseline}: {result.verdict}"
+    return speedups(changes, title, changes if result.same_results is False else ())
 
 
 def phase_shares(cases: pd.DataFrame, *, title: str, panel: str | None = "mode") -> Figure | None:

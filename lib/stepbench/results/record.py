@@ -89,6 +89,19 @@ def read(path: Path) -> Record:
     return record
 
 
+def read_kept(path: Path) -> Record:
+    """A comparison or a series of steps. Its checksum shows that it is as it was written."""
+    record = read_json(path)
+    if record.get("checksum") != checksum(record):
+        raise Damaged(f"{path} is damaged: it does not match its checksum")
+    return record
+
+
+def checksum(record: Mapping[str, Any]) -> str:
+    """Over the measured numbers alone, so that a machine's description can be corrected."""
+    return digest([record.get(name) for name in ("status", "rounds", "steps")])[:16]
+
+
 def _numbers(values: Any) -> bool:
     try:
         return set(map(type, values)) <= set(NUMBER) and math.isfinite(sum(values))

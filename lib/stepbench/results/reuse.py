@@ -1,11 +1,11 @@
 """Whether a stored case may stand in for a new measurement."""
 
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from stepbench import places
 from stepbench.errors import StepbenchError
 from stepbench.results import record, store
 from stepbench.timing import inputs
@@ -15,8 +15,7 @@ TRIED_AGAIN = ("error", "timeout")
 
 def _listing(digest: str) -> Path:
     """A record is shared, so the paths of its inputs stay in the user's cache."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "stepbench" / "inputs" / f"{record.slug(digest)}.json"
+    return places.cache() / "inputs" / f"{record.slug(digest)}.json"
 
 
 def remember(stamps: Mapping[str, str]) -> str | None:

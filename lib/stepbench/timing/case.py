@@ -103,3 +103,19 @@ def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any
         "load": round(load, 2),
         "inputs": inputs.stamps(),
     }
+
+
+def follow(payload: bytes, steps: int, wait: bool, named_files: list[str]) -> dict[str, Any]:
+    """Time each of the first `steps` steps, with no warm-up, and keep the numbers it returns."""
+    clock, taken = Clock(devices.in_use), []
+    with inputs.Watch(named_files):
+        build, params = pickle.loads(payload)
+        clock.warm(lambda: build_step(build, params))
+        step = clock.result
+        for _ in range(steps):
+            sample = clock.sample(step) if wait else clock.unsynchronised(step)
+            returned = clock.result if isinstance(clock.result, dict) else {}
+            numbers = {name: float(value) for name, value in returned.items()}
+            values = {name: n if math.isfinite(n) else None for name, n in numbers.items()}
+            taken.append({**sample._asdict(), "values": values})
+    return {"steps": taken, "inputs": inputs.stamps()}

@@ -69,6 +69,15 @@ PRODUCTS = {
     "addmm",
     "addbmm",
 }
+OVERWRITERS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "_foreach_zero_"}
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 class Census(TorchDispatchMode):
@@ -76,8 +85,9 @@ class Census(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ops = 0
+        self.ops = self.bytes = self.allocations = 0
         self.flops: Counter[str] = Counter()  # by dtype
+        self.convolves = False
         self.uncounted: set[str] = set()
         self.dtypes: Counter[str] = Counter()  # operations by floating-point dtype
         self.devices: Counter[str] = Counter()  # operations by device
@@ -96,12 +106,15 @@ class Census(TorchDispatchMode):
         out = func(*args, **kwargs)
         if func.namespace != "profiler":
             self._count(packet, args, kwargs, out)
+            if not func.is_view:
+                self._count_traffic(func, args, kwargs, out)
         return out
 
     def _count(self, packet: Any, args: Any, kwargs: Any, out: Any) -> None:
-        tensors = [t for t in tree_leaves((args, kwargs, out)) if isinstance(t, torch.Tensor)]
+        tensors = _tensors((args, kwargs, out))
         dtypes = [str(t.dtype).removeprefix("torch.") for t in tensors if t.is_floating_point()]
         self.ops += 1
+        self.convolves |= any(word in packet.__name__ for word in ("convolution", "cudnn_rnn"))
         self.dtypes.update(set(dtypes))
         self.devices.update({devices.name_of(t.device) for t in tensors})
         dense = all(t.layout == torch.strided and not t.is_nested for t in tensors)
@@ -109,6 +122,23 @@ class Census(TorchDispatchMode):
             self.flops[dtypes[0]] += FORMULAS[packet](*args, **kwargs, out_val=out)
         elif packet in FORMULAS or PRODUCTS.intersection(packet.__name__.split("_")):
             self.uncounted.add(packet.__name__)
+
+    def _count_traffic(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        """Every input read once and every output written once, as if there were no cache."""
+        name, schema = func.overloadpacket.__name__, func._schema
+        given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+        for argument in schema.arguments:
+            written = argument.alias_info is not None and argument.alias_info.is_write
+            # Fused optimizers declare that they write the gradients, but do so only to unscale them.
+            written &= argument.name != "grads" or given.get("grad_scale") is not None
+            read = not (
+                argument.is_out or (written and name in OVERWRITERS) or name.endswith("_like")
+            )
+            self.bytes += (read + written) * sum(map(_size, _tensors(given.get(argument.name))))
+        if all(result.alias_info is None for result in schema.returns):
+            new = _tensors(out)
+            self.allocations += len(new)
+            self.bytes += 0 if "empty" in name else sum(map(_size, new))
 
 
 def take(step: Step) -> dict[str, Any]:
@@ -120,6 +150,10 @@ def take(step: Step) -> dict[str, Any]:
     used = sorted(census.devices, key=lambda name: (name == "cpu", -census.devices[name], name))
     return {
         "ops": census.ops,
+        "bytes": census.bytes,
+        "allocations": census.allocations,
+        "convolves": census.convolves,
+        "dtypes": sorted(census.dtypes),
         "flops": None if census.uncounted else census.flops.total() or None,
         "uncounted": sorted(census.uncounted),
         "dtype": next((name for name, _ in (census.flops or census.dtypes).most_common(1)), None),

@@ -82,6 +82,11 @@ class Clock:
             seconds = self.total(step)
         return Sample(seconds, phases.split(marks, between, seconds))
 
+    def unsynchronised(self, step: Step) -> Sample:
+        """What a timer that forgets to wait would report: wrong, and kept to show by how much."""
+        self.wait()
+        return Clock(now=self.now).sample(step)
+
     def _now_when_idle(self) -> float:
         self.wait()
         return self.now()

@@ -45,11 +45,16 @@ def output_of(*command: str, cwd: Path | None = None) -> str | None:
     return None
 
 
-def cpu_quota(root: Path = CGROUPS, membership: str | None = None) -> float:
-    """The cores that cgroups allow this process, which torch ignores; infinite without a limit."""
+def _cgroups(root: Path, membership: str | None) -> list[Path]:
+    """This process's control group, and those above it."""
     lines = (_read("/proc/self/cgroup") if membership is None else membership).splitlines()
     own = next((Path(line[4:]) for line in lines if line.startswith("0::/")), Path())
-    limits = [_read(root / folder / "cpu.max").split() for folder in (own, *own.parents)]
+    return [root / folder for folder in (own, *own.parents)]
+
+
+def cpu_quota(root: Path = CGROUPS, membership: str | None = None) -> float:
+    """The cores that cgroups allow this process, which torch ignores; infinite without a limit."""
+    limits = [_read(folder / "cpu.max").split() for folder in _cgroups(root, membership)]
     limits.append([_read(root / "cpu" / f"cpu.cfs_{n}_us").strip() for n in ("quota", "period")])
     return min(
         (int(pair[0]) / int(pair[1]) for pair in limits if pair and all(map(str.isdigit, pair))),
@@ -67,6 +72,16 @@ def cpu_name() -> str:
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
     return output_of("sysctl", "-n", "machdep.cpu.brand_string") or f"{platform.machine()} CPU"
+
+
+def available_memory() -> float:
+    """Bytes that new processes can have, within this job's cgroup limits."""
+    lines = _read("/proc/meminfo").splitlines()
+    room = [1024 * int(line.split()[1]) for line in lines if line.startswith("MemAvailable")]
+    limits = [_read(folder / "memory.max") for folder in _cgroups(CGROUPS, None)]
+    limits.append(_read(CGROUPS / "memory" / "memory.limit_in_bytes"))
+    room += [int(limit) for limit in limits if limit.strip().isdigit()]
+    return min(room, default=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2)
 
 
 def oom_kills() -> int:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from stepbench.timing import devices
+from stepbench.timing import devices, host
 
 STATUS = Path("/proc/self/status")
 
@@ -32,7 +32,7 @@ class Peak:
     """Create it before the workload is built; `reset` it after the warm-up."""
 
     def __init__(self) -> None:
-        self.host_before = _host_peak()
+        self.host_before, self.host_room = _host_peak(), host.available_memory()
 
     def reset(self) -> None:
         """Forget what building and autotuning needed."""
@@ -54,3 +54,17 @@ class Peak:
                 peak = accelerator.backend.max_memory_allocated(accelerator.device)
                 peaks[accelerator.name] = peak, "allocated tensors"
         return peaks
+
+    def footprint(self) -> dict[str, dict[str, float]]:
+        """For each device, the bytes that this process `needs`, and the `room` there is without it."""
+        needs: dict[str, float] = {name: peak for name, (peak, _) in self.read().items()}
+        room = {"cpu": self.host_room}
+        for accelerator in devices.in_use():
+            backend, name = accelerator.backend, accelerator.name
+            if name == "mps":
+                room[name] = backend.recommended_max_memory()
+            else:
+                needs[name] = backend.max_memory_reserved(accelerator.device)
+                free = backend.mem_get_info(accelerator.device)[0]
+                room[name] = free + backend.memory_reserved(accelerator.device)
+        return {"needs": needs, "room": room}

@@ -30,12 +30,21 @@ def warm_up(clock: Clock, step: Step, least: float, most: float) -> list[float]:
             check_at = len(times) + k // 2
 
 
+def one(clock: Clock, step: Step) -> Sample:
+    """A sample, with its phases only where marking them does not slow the step."""
+    return Sample(clock.total(step), {}) if clock.stalls else clock.sample(step)
+
+
+def stored(seconds: float) -> float:
+    return max(1e-9, round(seconds, 9))
+
+
 def take(clock: Clock, step: Step, seconds: float) -> list[Sample]:
     """Sample until the budget is spent, or half of it is and the interval is tight."""
     samples: list[Sample] = []
     start, check_at = clock.now(), 20
     while len(samples) < MOST_SAMPLES:
-        samples.append(Sample(clock.total(step), {}) if clock.stalls else clock.sample(step))
+        samples.append(one(clock, step))
         spent = clock.now() - start
         if spent >= seconds and len(samples) >= FEWEST_SAMPLES:
             break
@@ -72,12 +81,12 @@ def collect(clock: Clock, step: Step, seconds: float) -> dict[str, Any]:
     discarded: list[Sample] = []
     if stats.drift([sample.seconds for sample in samples]) < -0.2:  # The warm-up was not over.
         discarded, samples = samples, take(clock, step, seconds)
-    times = [max(1e-9, round(sample.seconds, 9)) for sample in samples]
+    times = [stored(sample.seconds) for sample in samples]
     if clock.stalls:  # Extra steps give the shares, so that the stalls stay out of the samples.
         samples = [clock.sample(step) for _ in range(FEWEST_SAMPLES)]
     return {
         "samples": times,
-        "discarded": [round(sample.seconds, 9) for sample in discarded],
+        "discarded": [stored(sample.seconds) for sample in discarded],
         "phases": median_phases(samples, median(times)),
         "mean_phases": _scaled(mean_phases(samples), fmean(times)),
         "phase_clock": "synchronised" if clock.stalls else "events" if clock.devices else "host",

@@ -23,8 +23,7 @@ PRELOAD = (
     "torch",
     "torchvision",
     "torch._dynamo",
-    "stepbench.timing.child",
-    "stepbench.timing.case",
+    "stepbench.timing.side",
 )
 DRIVER_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/dri/")
 PR_SET_PDEATHSIG = 1
@@ -69,9 +68,10 @@ def _become_worker(calls: int, log: int, preloaded: bool) -> NoReturn:
         os._exit(1)
 
 
-def kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+def signal_group(pid: int | None, number: int) -> None:
+    if pid is not None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, number)
 
 
 def _tell(life: int, number: int) -> None:
@@ -99,7 +99,7 @@ def main(descriptor: int) -> None:
                     os.kill(pid, signal.SIGKILL)
                 ended, status = os.waitpid(pid, 0 if life in ready else os.WNOHANG)
                 if ended:
-                    kill_group(pid)
+                    signal_group(pid, signal.SIGKILL)
                     _tell(life, os.waitstatus_to_exitcode(status))
                     os.close(life)
                     del workers[life]
@@ -118,5 +118,5 @@ def main(descriptor: int) -> None:
                 _tell(life, pid)
     finally:
         for pid in workers.values():
-            kill_group(pid)
+            signal_group(pid, signal.SIGKILL)
     os._exit(0)

@@ -19,6 +19,20 @@ def standard_error(values: Sequence[float]) -> float:
     return math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (n - 1) / n)
 
 
+def trimmed_interval(values: Sequence[float]) -> tuple[float, float]:
+    """The centre of independent values, and the half-width of its 95% interval.
+
+    From 10 values on, a fifth at each end is trimmed (Tukey and McLaughlin), so that one disturbed
+    round does not hide a difference.
+    """
+    n, ranked = len(values), sorted(values)
+    cut = n // 5 if n >= 10 else 0
+    kept = ranked[cut : n - cut]
+    clipped = [min(max(value, kept[0]), kept[-1]) for value in ranked]
+    error = standard_error(clipped) * math.sqrt(n * (n - 1) / (len(kept) * (len(kept) - 1)))
+    return math.fsum(kept) / len(kept), t_quantile(len(kept) - 1) * error
+
+
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     """A 95% interval for the median, from the medians of 5 to 10 consecutive blocks of samples.
 

@@ -8,8 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection, wait
 from pkgutil import resolve_name
@@ -173,6 +173,13 @@ class Worker:
             error.add_note(where.rstrip())
         raise error
 
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Let it run inside this block and stop it after: idle OpenMP threads would spin."""
+        server.signal_group(self.pid, signal.SIGCONT)
+        yield
+        server.signal_group(self.pid, signal.SIGSTOP)
+
     def _read_log(self) -> bool:
         chunk = self._log.recv(65536)
         self._output = (self._output + chunk)[-LOG_BYTES:]
@@ -207,7 +214,7 @@ class Worker:
         with suppress(OSError):
             self._life.shutdown(socket.SHUT_WR)
         if self.pid is not None:
-            server.kill_group(self.pid)
+            server.signal_group(self.pid, signal.SIGKILL)
             self._read_number(30)
             self.pid = None
         for end in (self._calls, self._life, self._log):

@@ -10,7 +10,7 @@ from stepbench import names, phase
 from stepbench.errors import InputError, choose, whole_number
 from stepbench.timing import machine
 from stepbench.timing.clock import Step
-from stepbench.workloads.precision import Precision
+from stepbench.workloads.precision import Precision, select
 
 CLASSES = 1000
 MOST_BATCH = 2**20
@@ -68,9 +68,7 @@ def build(
 
     choose("mode", mode, names.MODES)
     size = size or default_size(model)
-    target = torch.device(machine.device(device) if device == "auto" else device)
-    if target.type == "cuda":
-        torch.cuda.set_device(target.index or 0)
+    target = select(device)
     numbers = Precision(precision, target)
     torch.backends.cudnn.benchmark = cudnn_benchmark
 

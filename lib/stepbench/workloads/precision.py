@@ -1,4 +1,4 @@
-"""What each precision means for a model, and whether a device really has it."""
+"""A workload's device and precision, and whether the one really has the other."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -7,6 +7,16 @@ import torch
 
 from stepbench import names
 from stepbench.errors import Unsupported
+
+
+def select(device: str) -> torch.device:
+    """The device of that name, made current. `auto` is the best one."""
+    if device == "auto":
+        device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    target = torch.device(device)
+    if target.type == "cuda":
+        torch.cuda.set_device(target.index or 0)
+    return target
 
 
 class Precision:

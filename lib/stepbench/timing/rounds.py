@@ -1,0 +1,141 @@
+"""Running a comparison: a check of each side, then balanced rounds in fresh processes."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+from stepbench.errors import MeasurementError
+from stepbench.timing import agreement, machine
+from stepbench.timing.worker import Worker
+
+FEWEST_ROUNDS = 6
+ROUND_S = 0.125  # sampling for each side in a round, at the least
+BURST_S = 0.005
+WARM_S = 0.02
+
+
+@contextmanager
+def _blaming(side: str) -> Iterator[None]:
+    try:
+        yield
+    except MeasurementError as error:
+        error.reason = f"{side}: {error.reason}"
+        raise
+
+
+def order(sides: Sequence[str], turn: int) -> list[str]:
+    """Forwards, then backwards, then the same from the next side: no side keeps a place."""
+    shift = turn // 2 % len(sides)
+    rotated = [*sides[shift:], *sides[:shift]]
+    return rotated[::-1] if turn % 2 else rotated
+
+
+def schedule(seconds: float, sides: Sequence[Mapping[str, Any]]) -> tuple[int, float]:
+    """How many rounds, and the sampling time of each. It is fixed before any ratio is seen.
+
+    Rounds are the evidence, so there are many, unless setting one up costs far more than it samples.
+    """
+    setup = sum(side["build_s"] + side["first_step_s"] + side["step_s"] for side in sides)
+    length = max(ROUND_S * len(sides), setup / 2, 2 * sum(side["step_s"] for side in sides))
+    rounds = max(FEWEST_ROUNDS, 2 * int(seconds / length / 2))
+    return rounds, seconds / rounds
+
+
+def fit_together(sides: Sequence[Mapping[str, Any]]) -> bool:
+    """Judged beforehand, since WSL and macOS swap instead of failing."""
+    for device in {device for side in sides for device in side["needs"]}:
+        users = [side for side in sides if device in side["needs"]]
+        if sum(side["needs"][device] for side in users) > 0.8 * min(
+            side["room"][device] for side in users
+        ):
+            return len(users) == 1
+    return True
+
+
+def _round(
+    payloads: Mapping[str, bytes],
+    sides: Mapping[str, Mapping[str, Any]],
+    names: Sequence[str],
+    seconds: float,
+    timeout: float,
+) -> dict[str, dict[str, Any]]:
+    """Build these sides anew, and let them take turns. A waiting side is stopped, threads and all."""
+    workers: dict[str, Worker] = {}
+
+    def ask(name: str, function: str, *args: Any) -> Any:
+        with _blaming(name), workers[name].resumed():
+            return workers[name].call(f"side:{function}", *args, timeout=timeout)
+
+    with ExitStack() as stack:
+        for name in names:
+            workers[name] = stack.enter_context(Worker())
+            ask(name, "prepare", payloads[name], WARM_S)
+        bursts: dict[str, list[list[float]]] = {name: [] for name in names}
+        turn, end = 0, time.perf_counter() + seconds
+        while turn < 2 or turn % 2 or time.perf_counter() < end:
+            for name in order(names, turn):
+                bursts[name].append(ask(name, "burst", max(BURST_S, seconds / 200)))
+            turn += 1
+        return {
+            name: {"bursts": bursts[name], **ask(name, "finish", sides[name]["device"])}
+            for name in names
+        }
+
+
+def run(
+    payloads: Mapping[str, bytes],
+    seconds: float,
+    timeout: float,
+    *,
+    check: bool = True,
+    tolerance: float | None = None,
+    named_files: Sequence[str] = (),
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Any]:
+    """The measured fields of a comparison. The first payload is the baseline's."""
+    names = list(payloads)
+
+    def trace(name: str, steps: int | None, jitter: float = 0.0) -> Any:
+        with _blaming(name), Worker() as worker:
+            return worker.call(
+                "tracing:run", payloads[name], list(named_files), steps, jitter, timeout=timeout
+            )
+
+    baseline, facts = trace(names[0], None)
+    steps, sides = len(baseline.results), {names[0]: facts}
+    disturbed = cache(lambda jitter: trace(names[0], steps, jitter)[0])
+    for name in names[1:]:
+        candidate, sides[name] = trace(name, steps)
+        sides[name]["check"] = (
+            agreement.judge(baseline, candidate, disturbed, tolerance)
+            if check
+            else {"same": None, "words": "unchecked: the check was turned off"}
+        )
+
+    count, length = schedule(seconds, list(sides.values()))
+    together = fit_together(list(sides.values()))
+    rounds: list[dict[str, Any]] = []
+    while len(rounds) < count:
+        advance(len(rounds), count)
+        turn = order(names, len(rounds))
+        groups = [turn] if together else [[name] for name in turn]
+        try:
+            parts = [
+                _round(payloads, sides, group, length / len(groups), timeout) for group in groups
+            ]
+        except MeasurementError as error:
+            if not together or error.status != "oom":
+                raise
+            together, rounds = False, []
+        else:
+            rounds.append({name: side for part in parts for name, side in part.items()})
+    advance(count, count)
+
+    stamps: dict[str, str] = {}
+    for side in sides.values():
+        stamps |= side.pop("inputs")
+        del side["needs"], side["room"]
+        side["device_name"] = machine.describe()["devices"].get(side["device"], {}).get("name")
+    return {"sides": sides, "rounds": rounds, "together": together, "inputs": stamps}
