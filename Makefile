@@ -21,7 +21,7 @@ endif
 
 # Variables count only on the command line, since a shell may have its own BATCH or OUT, and they
 # reach stepbench as quoted text.
-OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE SECONDS TIMEOUT OUT FRESH ONLY
+OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE MNIST SECONDS TIMEOUT OUT FRESH ONLY
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 quote = '$(subst ','\'',$1)'
 flag = $(if $(call given,$2),--$1=$(call quote,$(call given,$2)))
@@ -34,9 +34,10 @@ endif
 
 help:
 	@echo 'make report     measure this machine and build reports/local-<profile>/index.html'
-	@echo '                [PROFILE=smoke|quick|full] [STUDIES="cnn"] [DEVICES="cuda:0 cuda:1"]'
+	@echo '                [PROFILE=smoke|quick|full] [STUDIES="cnn sgd"] [DEVICES="cuda:0 cuda:1"]'
 	@echo '                [PRECISIONS="fp32 fp16"] [MODELS="resnet50 vgg16"] [MODES="infer train"]'
-	@echo '                [BATCH="1 12"] [SIZE=224] [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
+	@echo '                [BATCH="1 12"] [SIZE=224] [MNIST=sample|download|dir]'
+	@echo '                [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
 	@echo 'make validate   replay reports under strict nbval [OUT=dir]'
 	@echo 'make render     rebuild a report from its stored results [OUT=dir]'
 	@echo 'make lab        open the notebooks in JupyterLab'
@@ -62,7 +63,7 @@ active-environment:
 report: $(READY)
 	@$(PY) -m stepbench report $(call flag,study,STUDIES) $(call flag,profile,PROFILE) \
 		$(call flag,device,DEVICES) $(call flag,precision,PRECISIONS) $(call flag,model,MODELS) \
-		$(call flag,mode,MODES) $(call flag,batch,BATCH) $(call flag,size,SIZE) \
+		$(call flag,mode,MODES) $(call flag,batch,BATCH) $(call flag,size,SIZE) $(call flag,mnist,MNIST) \
 		$(call flag,seconds,SECONDS) $(call flag,timeout,TIMEOUT) $(call flag,out,OUT) \
 		$(if $(filter-out 0 no false,$(call given,FRESH)),--fresh)
 

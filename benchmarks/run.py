@@ -4,10 +4,11 @@ import argparse
 import sys
 
 import harness
+import verdicts
 from stepbench import InputError
 from stepbench.errors import choose
 
-BENCHMARKS = {**harness.BENCHMARKS}
+BENCHMARKS = harness.BENCHMARKS | verdicts.BENCHMARKS
 
 
 def main() -> int:

@@ -1,7 +1,12 @@
+import os
 import time
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
+
+from stepbench.timing import flags
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -33,3 +38,19 @@ def gone():
             return True
 
     return is_gone
+
+
+@pytest.fixture
+def restore_flags():
+    """For tests that build a workload in this process."""
+    before = flags.read()
+    torch.manual_seed(0)
+    yield
+    flags.apply(before)
+
+
+@pytest.fixture
+def external():
+    if not (folder := os.environ.get("STEPBENCH_EXTERNAL_DATA")):
+        pytest.skip("needs other people's files: set STEPBENCH_EXTERNAL_DATA")
+    return Path(folder)

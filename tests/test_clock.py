@@ -165,3 +165,11 @@ def test_cuda_is_driven_as_its_documentation_says(monkeypatch):
         sample = clock.sample(gpu_step(card))
         assert sample.seconds == approx(0.030)
         assert sample.phases == approx({"forward": 0.010, "backward": 0.020, "other": 0})
+
+
+def test_the_unsynchronised_timer_sees_only_the_launches():
+    host = Host()
+    device = Device(host)
+    sample = Clock(lambda: [device], host.now).unsynchronised(gpu_step(device))
+    assert sample.seconds == approx(2 * Device.LAUNCH)
+    assert sample.phases["backward"] == approx(Device.LAUNCH)

@@ -11,14 +11,7 @@ from stepbench.workloads import cnn
 from stepbench.workloads.precision import Precision
 
 SMALL = {"model": "squeezenet1_1", "batch": 2, "size": 32, "device": "cpu"}
-
-
-@pytest.fixture(autouse=True)
-def restore_flags():
-    before = flags.read()
-    torch.manual_seed(0)
-    yield
-    flags.apply(before)
+pytestmark = pytest.mark.usefixtures("restore_flags")
 
 
 def test_the_classic_models_are_32_of_torchvisions():

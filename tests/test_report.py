@@ -109,7 +109,7 @@ def test_a_rerun_reuses_says_so_and_outlives_a_failed_notebook(run):
     (failure,) = building.report(run, pages)
     assert "did you mean 'train'" in failure
     index = (run / "index.html").read_text()
-    assert "2 of 2 cases ran; 2 reused" in index
+    assert "2 of 2 measurements ran; 2 reused" in index
     assert "01_cnn-cpu-fp64 did not finish" in index
     assert not (run / "01_cnn-cpu-tf32.html").exists()
     assert len(sb.load(run)) == 4

@@ -68,7 +68,7 @@ def _report(args: argparse.Namespace) -> int:
     from stepbench.report import building, studies
 
     options = {"models": args.model, "modes": args.mode, "batch": args.batch, "size": args.size}
-    options |= {"seconds": args.seconds, "timeout": args.timeout}
+    options |= {"seconds": args.seconds, "timeout": args.timeout, "mnist": args.mnist}
     pages = studies.plan(args.study, args.profile, args.device, args.precision, options)
     out = args.out or Path("reports", f"local-{args.profile}")
     return _finish(out, building.report(out, pages, fresh=args.fresh))
@@ -138,6 +138,9 @@ def _parser() -> tuple[_Parser, dict[str, Any]]:
     report.add_argument("--profile", default="quick", help="smoke, quick (the default) or full")
     report.add_argument(
         "--model", type=_words, action="extend", help="models (default: the profile's)"
+    )
+    report.add_argument(
+        "--mnist", help="sample, download or a folder of IDX files (default: the profile's)"
     )
     _add_case_options(report, {"device": "the best"})
 

@@ -1,12 +1,13 @@
 """`compare`: is the candidate faster than the baseline, and does it compute the same thing?"""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 from stepbench import keeping
-from stepbench.errors import InputError
+from stepbench.errors import InputError, choose
+from stepbench.results import record
 from stepbench.results.comparison import Comparison, Comparisons
 from stepbench.sweeping import progress_bar
 from stepbench.timing import rounds
@@ -29,6 +30,7 @@ def _share(name: str, value: Any) -> float:
 def name_sides(
     baseline: Build, candidate: Build | Candidates, baseline_name: str
 ) -> dict[str, Build]:
+    others: dict[str, Any]
     if isinstance(candidate, Mapping):
         others = {str(name): build for name, build in candidate.items()}
     elif isinstance(candidate, list | tuple):
@@ -49,7 +51,7 @@ def obtain(
     path: Path | None,
     *,
     fresh: bool = False,
-    check: bool = True,
+    check: bool | Collection[str] = True,
     tolerance: float | None = None,
     progress: bool | str = True,
 ) -> keeping.Kept:
@@ -57,8 +59,16 @@ def obtain(
     seconds, limit = limits(seconds, timeout)
     if tolerance is not None:
         _share("tolerance", tolerance)
+    candidates = list(sides)[1:]
+    if isinstance(check, bool):
+        check = candidates if check else ()
+    checked = [
+        choose("candidate", n, candidates) for n in ([check] if isinstance(check, str) else check)
+    ]
+    unchecked = [name for name in candidates if name not in checked]
     start_server()
-    payloads = {name: pack(build, resolve(build, {})) for name, build in sides.items()}
+    params = {name: resolve(build, {}) for name, build in sides.items()}
+    payloads = {name: pack(build, params[name]) for name, build in sides.items()}
 
     def produce(named_files: list[str]) -> dict[str, Any]:
         with progress_bar(progress, "compare") as bar:
@@ -71,14 +81,16 @@ def obtain(
                 payloads,
                 seconds,
                 limit,
-                check=check,
+                unchecked=unchecked,
                 tolerance=tolerance,
                 named_files=named_files,
                 advance=advance,
             )
-        return measured | {"check": check}
+        for name, side in measured["sides"].items():
+            side["params"] = {key: record.plain(value) for key, value in params[name].items()}
+        return measured | {"unchecked": unchecked}
 
-    return keeping.obtain(path, [dict(sides), check, tolerance], seconds, fresh, produce)
+    return keeping.obtain(path, [dict(sides), unchecked, tolerance], seconds, fresh, produce)
 
 
 @overload
@@ -95,7 +107,7 @@ def compare(  # type: ignore[misc]
     seconds: float = SECONDS,
     *,
     threshold: float = THRESHOLD,
-    check: bool = True,
+    check: bool | Collection[str] = True,
     tolerance: float | None = None,
     timeout: float | None = None,
     baseline_name: str = "baseline",
@@ -108,8 +120,9 @@ def compare(  # type: ignore[misc]
 
     `seconds` is the budget for sampling; building the sides for each round comes on top. A change
     within `threshold` counts as the same. `tolerance` replaces the relative error that the check
-    allows. Several candidates, as a dict or a list, give a dict of comparisons. With `out`, the
-    comparison is stored under `name`, and reused while nothing about it changes.
+    allows, and `check` may name the candidates to check. Several candidates, as a dict or a list,
+    give a dict of comparisons. With `out`, the comparison is stored under `name`, and reused while
+    nothing about it changes.
     """
     _share("threshold", threshold)
     sides = name_sides(baseline, candidate, str(baseline_name))

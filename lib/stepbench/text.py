@@ -54,6 +54,10 @@ def gain(speedup: float) -> str:
     return f"{size:.{places}f}x {'faster' if speedup >= 1 else 'slower'}"
 
 
+def moment(timestamp: str) -> str:
+    return f"{timestamp[:16].replace('T', ' ')} UTC"
+
+
 def count(n: int, noun: str) -> str:
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
 

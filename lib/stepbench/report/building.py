@@ -11,13 +11,13 @@ import papermill
 
 from stepbench.errors import InputError
 from stepbench.report import execution, html, studies
-from stepbench.report.run import MANIFEST, Run
+from stepbench.report.run import KINDS, MANIFEST, Run
 from stepbench.report.studies import Page
 from stepbench.results import frame, record, store
 from stepbench.timing import machine
 
 INDEX = "index"
-STORED = ("results", "plans")  # what `sb.sweep` and notebooks in JupyterLab leave in a folder
+STORED = (*KINDS, "plans")  # what sweeps and notebooks in JupyterLab leave in a folder
 
 
 def read_manifest(folder: Path) -> tuple[list[Page], list[str]]:
@@ -37,8 +37,21 @@ def read_manifest(folder: Path) -> tuple[list[Page], list[str]]:
     raise record.Damaged(f"{path} is damaged; restore it, or measure into another folder")
 
 
+def _shareable(page: Page) -> dict[str, Any]:
+    return {
+        name: record.plain(value) if isinstance(value, str) else value
+        for name, value in page.parameters.items()
+    }
+
+
 def _write_manifest(folder: Path, pages: list[Page], hardware: list[str]) -> None:
-    store.write_json(folder / MANIFEST, {"hardware": hardware, "pages": list(map(asdict, pages))})
+    store.write_json(
+        folder / MANIFEST,
+        {
+            "hardware": hardware,
+            "pages": [asdict(page) | {"parameters": _shareable(page)} for page in pages],
+        },
+    )
 
 
 def _claim(folder: Path, hardware: list[str], fresh: bool) -> list[Page]:

@@ -53,6 +53,8 @@ def _tidy(notebook: Any) -> None:
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
         cell.metadata = {"tags": tags} if (tags := cell.metadata.get("tags")) else {}
+        if "injected-parameters" in (tags or ()):
+            cell.source = text.anonymous(cell.source)
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
 

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Mapping
 from html import escape
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,14 @@ def _output(output: Any) -> str:
 
 def page(notebook: Any, name: str, titles: Mapping[str, str]) -> str:
     parts = []
-    for cell in notebook.cells:
-        if cell.cell_type == "markdown" and "lab-only" not in cell.metadata.get("tags", []):
-            parts.append(markdown2html_mistune(cell.source))
+    for cell, following in zip_longest(
+        notebook.cells, notebook.cells[1:], fillvalue=notebook.cells[0]
+    ):
+        if cell.cell_type == "markdown":
+            tags = cell.metadata.get("tags", [])
+            # An optional section is one for a study that the run need not hold.
+            if "lab-only" not in tags and ("optional" not in tags or following.get("outputs")):
+                parts.append(markdown2html_mistune(cell.source))
         parts += map(_output, cell.get("outputs", []))
     links = " ".join(
         f'<a href="{other}.html"{" aria-current=page" * (other == name)}>{escape(title)}</a>'

@@ -1,26 +1,39 @@
 """A notebook's handle on its run: measure and store, or replay what is stored."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from stepbench import sweeping
+from stepbench import comparing, keeping, sweeping, text
 from stepbench.results import frame, record, store
+from stepbench.results.comparison import Comparisons
 from stepbench.timing import machine
-from stepbench.timing.measurement import Build
+from stepbench.timing.measurement import Build, limits, resolve
+from stepbench.timing.worker import Worker, pack
 
 MANIFEST = "run.json"
 MEASURE = "STEPBENCH_MEASURE"  # set by `stepbench report` for the notebooks that it executes
+KINDS = ("results", "comparisons", "series")
+
+
+class Entry(NamedTuple):
+    """One stored record that a part of a notebook asked for."""
+
+    part: str
+    kind: str
+    file: str
+    reused: bool
 
 
 class Run:
     """The results under `out`, as the notebooks asked for them.
 
-    A notebook that lies inside its run's folder replays: it probes no hardware, and gets what
-    was measured then, whatever it asks for now. Anywhere else it measures what is not stored.
+    Each request names its `part`, which starts with the name of the study. A notebook that lies
+    inside its run's folder replays: it probes no hardware, and gets what was measured for that
+    part then, whatever it asks for now. Anywhere else it measures what is not stored.
     """
 
     def __init__(self, out: str | os.PathLike[str], fresh: bool = False) -> None:
@@ -32,6 +45,8 @@ class Run:
         """The full name of the device that `name` means, such as `cuda:0` for `auto`."""
         return name if self.replay else machine.device(name)
 
+    # Asking for results
+
     def sweep(
         self,
         part: str,
@@ -40,29 +55,99 @@ class Run:
         seconds: float,
         timeout: float | None = None,
     ) -> pd.DataFrame:
-        """`sb.sweep` into this run. `part` names the result, and starts with its study's name."""
+        """`sb.sweep` into this run."""
         if not self.replay:
             cases = sweeping.sweep(
                 build, grid, self.folder, seconds, timeout, fresh=self.fresh, progress=part
             )
-            listed = [
-                {"file": f, "reused": bool(r)}
-                for f, r in zip(cases.file, cases.reused, strict=True)
-            ]
-            store.write_json(self._plan(part), {"part": part, "cases": listed})
-        return self._table([self._plan(part)])
+            self._note(part, "results", zip(cases.file, cases.reused, strict=True))
+        return self._table(self._part(part))
+
+    def compare(
+        self,
+        part: str,
+        sides: Mapping[str, Build],
+        seconds: float,
+        timeout: float | None = None,
+        check: bool | Collection[str] = True,
+    ) -> Comparisons | None:
+        """`sb.compare` of the first side with the others. None if it failed; `status` says why."""
+        if not self.replay:
+            path = keeping.path_for(self.folder, "comparisons", part)
+            kept = comparing.obtain(
+                sides, seconds, timeout, path, fresh=self.fresh, check=check, progress=part
+            )
+            self._note(part, "comparisons", [(path.name, kept.reused)])
+        return self.comparison(part)
+
+    def follow(
+        self, part: str, build: Build, steps: int, timeout: float | None = None, wait: bool = True
+    ) -> pd.DataFrame | None:
+        """The first `steps` steps, a row each: seconds, phases and the dict of numbers it returned.
+
+        `wait=False` leaves the device unsynchronised, which gives wrong times on purpose.
+        """
+
+        def produce(named_files: list[str]) -> Any:
+            payload, limit = pack(build, resolve(build, {})), limits(1, timeout)[1]
+            with sweeping.progress_bar(True, part, [None]) as bar, Worker() as worker:
+                measured = worker.call(
+                    "case:follow", payload, steps, wait, named_files, timeout=limit
+                )
+                bar.update()
+            return measured
+
+        if not self.replay:
+            path = keeping.path_for(self.folder, "series", part)
+            kept = keeping.obtain(path, [build, steps, wait], 0, self.fresh, produce)
+            self._note(part, "series", [(path.name, kept.reused)])
+        return self.series(part)
+
+    # Reading what was asked for
 
     def cases(self, study: str | None = None) -> pd.DataFrame:
-        """The cases that this run's notebooks asked for, of one study or of all."""
-        return self._table(self._plans(study))
+        """The cases of one study's sweeps, or of all."""
+        return self._table(entry for entry in self.entries(study) if entry.kind == "results")
+
+    def comparison(self, part: str) -> Comparisons | None:
+        kept = self._kept(part)
+        return Comparisons(kept, comparing.THRESHOLD) if kept["status"] == "ok" else None
+
+    def series(self, part: str) -> pd.DataFrame | None:
+        if (kept := self._kept(part))["status"] != "ok":
+            return None
+        return pd.DataFrame(
+            {"seconds": step["seconds"], **step["values"]}
+            | {frame.PHASE.format(name): seconds for name, seconds in step["phases"].items()}
+            for step in kept["steps"]
+        )
+
+    def status(self, *parts: str) -> str:
+        """What a reader must know of these parts: that they failed, or were reused."""
+        notes = []
+        for kept in map(self._kept, parts):
+            if kept["status"] != "ok":
+                notes.append(f"Not measured ({kept['status']}): {kept['reason']}.")
+            elif kept["reused"]:
+                notes.append(f"Reused from {text.moment(kept['measured_at'])}.")
+        return " ".join(dict.fromkeys(notes))
+
+    def entries(self, prefix: str | None = None) -> list[Entry]:
+        """Every record that was asked for, or those whose part starts with the words `prefix`."""
+        plans = self.folder.glob(f"plans/{record.slug(prefix) + '-' if prefix else ''}*.json")
+        return [entry for plan in sorted(plans) for entry in self._entries(plan)]
+
+    def overview(self) -> pd.DataFrame:
+        """A row for each record of any kind: its part, status, reason, date and reuse."""
+        names = ["part", "kind", "status", "reason", "measured_at", "reused"]
+        return pd.DataFrame([self._read(e) | e._asdict() for e in self.entries()], columns=names)
 
     def environments(self) -> list[dict[str, Any]]:
-        """The distinct machines and settings that the cases were measured under."""
-        found = {}
-        for case, _, _ in self._records(self._plans(None)):
-            if environment := case["environment"]:
-                found[record.digest(environment | {"revision": None})] = environment
-        return list(found.values())
+        """The distinct machines and settings that the results were measured under."""
+        found = (self._read(entry)["environment"] for entry in self.entries())
+        return list(
+            {record.digest(each | {"revision": None}): each for each in found if each}.values()
+        )
 
     def failures(self) -> dict[str, str]:
         """Page -> why its notebook did not finish."""
@@ -70,45 +155,57 @@ class Run:
         pages = record.read_json(manifest)["pages"] if manifest.exists() else []
         return {page["name"]: page["failure"] for page in pages if page.get("failure")}
 
-    def checksum(self, cases: pd.DataFrame) -> str:
-        """A digest of these cases' records. Once shown, no stored digit can change unnoticed."""
-        return record.digest([self._read(name) for name in cases.file])[:16]
+    def checksum(self, *parts: str) -> str:
+        """A digest of these parts' records, or of all. Once shown, it guards every digit."""
+        entries = (
+            [entry for part in parts for entry in self._part(part)] if parts else self.entries()
+        )
+        return record.digest([self._read(entry) for entry in entries])[:16]
 
-    def _read(self, name: str) -> record.Record:
-        path = self.folder / "results" / name
-        try:
-            return record.read(path)
-        except record.Damaged as error:  # It becomes a row, so that it does not hide the others.
-            reason = str(error).replace(str(path), f"results/{name}")
-            return {
-                "workload": "?",
-                "params": {},
-                "status": "error",
-                "reason": reason,
-                "environment": {},
-            }
+    def damage(self) -> list[str]:
+        """A line for each record that was asked for and cannot be read."""
+        return [each["reason"] for each in map(self._read, self.entries()) if each.get("damaged")]
 
     def _plan(self, part: str) -> Path:
         return self.folder / "plans" / f"{record.slug(part)}.json"
 
-    def _plans(self, study: str | None) -> list[Path]:
-        return sorted(self.folder.glob(f"plans/{record.slug(study) + '-' if study else ''}*.json"))
+    def _note(self, part: str, kind: str, files: Iterable[tuple[str, bool]]) -> None:
+        listed = [{"file": file, "reused": bool(reused)} for file, reused in files]
+        store.write_json(self._plan(part), {"part": part, "kind": kind, "records": listed})
 
-    def _records(self, plans: Iterable[Path]) -> Iterable[tuple[record.Record, Path, bool]]:
-        entries: dict[str, bool] = {}
-        for plan in filter(Path.exists, plans):
-            try:
-                for entry in record.read_json(plan)["cases"]:
-                    entries.setdefault(Path(entry["file"]).name, entry["reused"])
-            except (KeyError, TypeError):
-                raise record.Damaged(f"{plan} is damaged; measure the run again") from None
-        for name, reused in entries.items():
-            yield self._read(name), self.folder / "results" / name, reused
+    def _part(self, part: str) -> list[Entry]:
+        return self._entries(self._plan(part)) if self._plan(part).exists() else []
 
-    def _table(self, plans: Iterable[Path]) -> pd.DataFrame:
-        rows = [
-            frame.row(case, path) | {"reused": reused}
-            for case, path, reused in self._records(plans)
-        ]
+    def _entries(self, path: Path) -> list[Entry]:
+        plan = record.read_json(path)
+        try:
+            kind = KINDS[KINDS.index(plan["kind"])]
+            return [
+                Entry(plan["part"], kind, Path(e["file"]).name, e["reused"])
+                for e in plan["records"]
+            ]
+        except (KeyError, TypeError, ValueError):
+            raise record.Damaged(
+                f"{path} is damaged; restore it, or measure the run again"
+            ) from None
+
+    def _read(self, entry: Entry) -> record.Record:
+        path = self.folder / entry.kind / entry.file
+        try:
+            return record.read(path) if entry.kind == "results" else record.read_kept(path)
+        except record.Damaged as error:  # It shows as a failure, and does not hide the others.
+            reason = str(error).replace(str(path), f"{entry.kind}/{entry.file}")
+            blank = {"workload": "?", "params": {}, "environment": {}}
+            return blank | {"status": "error", "reason": reason, "damaged": True}
+
+    def _kept(self, part: str) -> record.Record:
+        for entry in self._part(part):
+            return self._read(entry) | {"reused": entry.reused}
+        return {"status": "missing", "reason": "this run does not hold it"}
+
+    def _table(self, entries: Iterable[Entry]) -> pd.DataFrame:
+        rows = {
+            e.file: frame.row(self._read(e), Path(e.file)) | {"reused": e.reused} for e in entries
+        }
         # The folder's name is left out, since a report must not change when it is moved.
-        return frame.table(rows).drop(columns="run")
+        return frame.table(rows.values()).drop(columns="run")

@@ -1,16 +1,20 @@
 """Which notebooks a report executes, and with which parameters."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepbench import names
-from stepbench.errors import choose, duration
+from stepbench import names, places
+from stepbench.errors import InputError, choose, duration
 from stepbench.results.record import slug
 from stepbench.timing import machine, worker
+from stepbench.workloads import digits
 
-NOTEBOOKS = {"cnn": "01_cnn.ipynb"}
+NOTEBOOKS = {"cnn": "01_cnn.ipynb", "sgd": "03_sgd.ipynb"}
+# The options that each study's notebook takes, beside `seconds` and `timeout`.
+OPTIONS = {"cnn": ("models", "modes", "batch", "size"), "sgd": ("mnist",)}
 SUMMARY = "summary.ipynb"
 
 
@@ -26,10 +30,7 @@ class Page:
 
 
 def source(notebook: str) -> Path:
-    """A notebook as it ships: inside an installed package, or at the top of a checkout."""
-    package = Path(__file__).parents[1]
-    installed = package / "notebooks" / notebook
-    return installed if installed.exists() else package.parents[1] / "notebooks" / notebook
+    return places.shipped("notebooks") / notebook
 
 
 def default_precisions(profile: str, device: str) -> list[str]:
@@ -40,7 +41,7 @@ def default_precisions(profile: str, device: str) -> list[str]:
 
 
 def _check_cnn_options(options: Mapping[str, Any]) -> None:
-    if not options.keys() & {"models", "modes", "batch", "size"}:
+    if not options.keys() & set(OPTIONS["cnn"]):
         return
     from stepbench import sweeping
     from stepbench.workloads import cnn
@@ -62,18 +63,32 @@ def plan(
     choose("profile", profile, names.PROFILES)
     precisions = list(dict.fromkeys(map(names.precision, precisions or ())))
     options = {name: value for name, value in options.items() if value is not None}
-    for name in options.keys() & {"seconds", "timeout"}:
-        duration(name, options[name])
-    worker.start_server()  # It imports torch while the models are checked.
+    shared = {
+        name: duration(name, options.pop(name))
+        for name in ("seconds", "timeout")
+        if name in options
+    }
+    for name in options:
+        if not any(name in OPTIONS[study] for study in studies):
+            raise InputError(
+                f"{name} has no effect on the study {' or '.join(studies)}; leave it out"
+            )
+    worker.start_server()  # It imports torch while the options are checked.
     _check_cnn_options(options)
-    return [
-        Page(
-            name=slug(Path(NOTEBOOKS[study]).stem, device, precision),
-            title=f"CNNs: {device} {precision}",
-            study=study,
-            parameters={"profile": profile, "device": device, "precision": precision, **options},
-        )
-        for study in studies
-        for device in dict.fromkeys(map(machine.device, devices or ["auto"]))
-        for precision in precisions or default_precisions(profile, device)
-    ]
+    if options.get("mnist") not in (None, "sample", "download"):
+        options["mnist"] = os.path.abspath(os.path.expanduser(options["mnist"]))
+        digits.read(options["mnist"])
+
+    pages = []
+    for study in (study for study in NOTEBOOKS if study in studies):
+        own = shared | {name: options[name] for name in OPTIONS[study] if name in options}
+        for device in dict.fromkeys(map(machine.device, devices or ["auto"])):
+            settings = [{"device": device}]
+            if study == "cnn":
+                each = precisions or default_precisions(profile, device)
+                settings = [{"device": device, "precision": precision} for precision in each]
+            for setting in settings:
+                name = slug(Path(NOTEBOOKS[study]).stem, *setting.values())
+                title = f"{study.upper()}: {' '.join(setting.values())}"
+                pages.append(Page(name, title, study, {"profile": profile, **setting, **own}))
+    return pages

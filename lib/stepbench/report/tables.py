@@ -24,7 +24,7 @@ def _names(frame: pd.DataFrame, columns: Sequence[str]) -> dict[str, list[str]]:
 def _note(case: Any) -> str:
     notes = [f"{case.status}: {case.reason}" if case.status != "ok" else _cell(case.cautions)]
     if getattr(case, "reused", False):
-        notes.append(f"reused from {case.measured_at[:16].replace('T', ' ')} UTC")
+        notes.append(f"reused from {text.moment(case.measured_at)}")
     return "; ".join(filter(None, notes))
 
 
@@ -79,17 +79,19 @@ def machine(environment: Mapping[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def tally(frame: pd.DataFrame) -> str:
-    """How many cases ran, failed, were reused or carry a caution, in words."""
+def tally(cases: pd.DataFrame, overview: pd.DataFrame | None = None) -> str:
+    """How many cases, or results in `overview`, ran, failed, were reused or carry a caution."""
+    frame, noun = (cases, "case") if overview is None else (overview, "measurement")
     if frame.empty:
-        return "No case was measured in this run."
-    words = f"{(frame.status == 'ok').sum()} of {text.count(len(frame), 'case')} ran"
+        return "Nothing was measured in this run."
+    words = f"{(frame.status == 'ok').sum()} of {text.count(len(frame), noun)} ran"
     failed = frame.status[frame.status != "ok"].value_counts().sort_index()
     if len(failed):
         words += f" (the rest: {', '.join(f'{n} {status}' for status, n in failed.items())})"
-    if reused := frame.reused.sum():
-        oldest = frame.measured_at[frame.reused].dropna().astype(str).min()
-        words += f"; {reused} reused from earlier runs, the oldest of {str(oldest)[:10]}"
-    if cautioned := frame.cautions.notna().sum():
+    if len(reused := frame.measured_at[frame.reused].dropna()):
+        words += (
+            f"; {len(reused)} reused from earlier runs, the oldest from {text.moment(reused.min())}"
+        )
+    if cautioned := cases.cautions.notna().sum():
         words += f"; {cautioned} with a caution, listed below"
     return words + "."

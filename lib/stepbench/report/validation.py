@@ -11,21 +11,12 @@ import nbformat
 from stepbench import text
 from stepbench.errors import InputError
 from stepbench.report import building, execution
-from stepbench.report.run import MANIFEST
-from stepbench.results import record
+from stepbench.report.run import MANIFEST, Run
 
 
 def _faults(folder: Path, notebooks: list[Path]) -> list[str]:
     """What nbval would pass in silence, or would report without naming the file."""
-    faults = []
-    for plan in sorted(folder.glob("plans/*.json")):
-        try:
-            for entry in record.read_json(plan).get("cases", []):
-                record.read(folder / "results" / entry["file"])
-        except record.Damaged as error:
-            faults.append(str(error))
-        except (KeyError, TypeError):
-            faults.append(f"{plan} is damaged")
+    faults = Run(folder).damage()
     for path in notebooks:
         try:
             cells = nbformat.read(path, as_version=4).cells

@@ -56,7 +56,7 @@ def _change(
 def _step_times(
     round_: Mapping[str, Any], names: tuple[str, str], together: bool
 ) -> tuple[float, float]:
-    """A round's step time for each side. Neighbouring bursts met the same noise, so they pair up."""
+    """A round's step time for each side. Neighbouring bursts met the same noise, and pair up."""
     ours, theirs = ([median(burst) for burst in round_[name]["bursts"]] for name in names)
     if not together:
         return median(ours), median(theirs)
@@ -99,7 +99,7 @@ class Comparison:
         self.same_results: bool | None = check["same"]
         self.check: str = check["words"]
         broken = [side for side in names if any(each[side]["nan"] for each in rounds)]
-        if broken and self.same_results is not False and details["check"]:
+        if broken and self.same_results is not False and name not in details["unchecked"]:
             self.same_results = False
             self.check = f"{text.listed(broken)} returned NaN while being timed"
         self.verdict = "different-results" if self.same_results is False else str(self.step.verdict)
@@ -170,7 +170,8 @@ class Comparison:
             else "one side at a time, as they do not fit in memory together"
         )
         hardware = dict.fromkeys(
-            f"{side['device_name']} ({side['device']}), {text.count(side['flags']['threads'], 'thread')}"
+            f"{side['device_name']} ({side['device']}), "
+            f"{text.count(side['flags']['threads'], 'thread')}"
             for side in (ours, theirs)
         )
         versions = ", ".join(
@@ -186,11 +187,14 @@ class Comparison:
             for n, v in ours["flags"].items()
             if v != theirs["flags"][n]
         ]
+        if details.get("reused"):
+            notes.append(f"Reused from {text.moment(details['measured_at'])}.")
         if flags:
             notes.append(f"Settings that differ: {', '.join(flags)}.")
         if abs(math.log((mean := self._mean_speedup()) / self.speedup)) > 0.15:
             notes.append(
-                f"Caution: by mean step time the speed-up is {text.ratio(mean)}; some steps are much slower than the median."
+                f"Caution: by mean step time the speed-up is {text.ratio(mean)}; some steps "
+                f"are much slower than the median."
             )
         return notes
 
@@ -246,12 +250,12 @@ class Comparisons(dict[str, Comparison]):
             ]
         )
 
-    def plot(self) -> "Figure":
+    def plot(self, title: str | None = None) -> "Figure":
         from stepbench.report import figures
 
         return figures.speedups(
             {name: c.step for name, c in self.items()},
-            f"Speed-up over {self.baseline}",
+            title or f"Speed-up over {self.baseline}",
             {name for name, c in self.items() if c.same_results is False},
         )
 

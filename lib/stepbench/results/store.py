@@ -42,7 +42,9 @@ def write_json(path: Path, fields: Mapping[str, Any]) -> None:
 
 
 def refuse_committed(folder: Path) -> None:
-    if folder.is_dir() and host.output_of("git", "ls-files", "results", cwd=folder):
+    if folder.is_dir() and host.output_of(
+        "git", "ls-files", "results", "comparisons", "series", cwd=folder
+    ):
         raise InputError(
             f"{folder} holds a run that is committed to git, which measuring would overwrite; "
             "choose another folder"

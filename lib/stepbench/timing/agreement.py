@@ -251,12 +251,13 @@ def judge(
     chaotic: dict[str, int] = {}
     for key, gap in gaps.items():
         quantity, step, place = key
+        what = f"{quantity} {place}".strip()
         limit = Gap(*(max(allowed(quantity), ROOM * noise) for noise in own.get(key, (0, 0))))
-        # One draw of the noise in size can be near zero by chance; the error bounds it more steadily.
+        # One draw of the noise in size can be near zero by chance; the error is steadier.
         size_limit = max(limit.size, limit.error / (ROOM if quantity != RETURNS else 1))
         for found, most, how in ((gap.error, limit.error, ""), (gap.size, size_limit, " in size")):
             if found > most:
-                words = f"{quantity}{place and ' ' + place} differ{how} by {_share(found)} at step {step + 1}"
+                words = f"{what} differ{how} by {_share(found)} at step {step + 1}"
                 return {"same": False, "words": f"{words}; {level.name} allows {_share(most)}"}
         if tolerance is None and limit.error > CHAOS and gap.error > allowed(quantity):
             chaotic.setdefault(quantity, step)
@@ -272,17 +273,15 @@ def judge(
     basis = f"tolerance {_share(tolerance)}" if tolerance else f"{level.name} tolerance"
     if own:
         basis += ", widened to what rounding does to the baseline itself"
-    words = [f"{text.listed(parts)} ({basis})"] if parts else []
-    words += [
+    clauses = [f"{text.listed(parts)} ({basis})"] if parts else []
+    clauses += [
         f"unchecked: {quantity} from step {step + 1}, where the baseline does not reproduce itself"
         for quantity, step in chaotic.items()
     ]
-    return {"same": True if parts else None, "words": "; ".join(words)}
+    return {"same": True if parts else None, "words": "; ".join(clauses)}
 
 
 def _share(value: float) -> str:
-    return (
-        f"{text.digits(100 * value).rstrip('0').rstrip('.') if value < 0.1 else round(100 * value)}%"
-        if value >= 1e-4
-        else f"{value:.0e}"
-    )
+    if value < 1e-4:
+        return f"{value:.0e}"
+    return f"{100 * value:.2g}%" if value < 0.1 else f"{value:.0%}"

@@ -129,7 +129,7 @@ class Census(TorchDispatchMode):
         given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
         for argument in schema.arguments:
             written = argument.alias_info is not None and argument.alias_info.is_write
-            # Fused optimizers declare that they write the gradients, but do so only to unscale them.
+            # Fused optimizers declare that they write gradients, but do so only to unscale them.
             written &= argument.name != "grads" or given.get("grad_scale") is not None
             read = not (
                 argument.is_out or (written and name in OVERWRITERS) or name.endswith("_like")

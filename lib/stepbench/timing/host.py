@@ -67,6 +67,19 @@ def usable_cores() -> int:
     return max(1, int(min(cores or 1, cpu_quota())))
 
 
+def current_core() -> int | None:
+    fields = _read("/proc/thread-self/stat").rpartition(")")[2].split()
+    return int(fields[36]) if len(fields) > 36 else None
+
+
+def move_to_core(core: int | None) -> None:
+    """Move this thread there, without pinning it."""
+    if core is not None and core in (allowed := os.sched_getaffinity(0)):
+        with suppress(OSError):
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)
+
+
 def cpu_name() -> str:
     for line in _read("/proc/cpuinfo").splitlines():
         if line.startswith("model name"):

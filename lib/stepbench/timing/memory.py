@@ -56,7 +56,7 @@ class Peak:
         return peaks
 
     def footprint(self) -> dict[str, dict[str, float]]:
-        """For each device, the bytes that this process `needs`, and the `room` there is without it."""
+        """For each device, the bytes this process `needs`, and the `room` there is without it."""
         needs: dict[str, float] = {name: peak for name, (peak, _) in self.read().items()}
         room = {"cpu": self.host_room}
         for accelerator in devices.in_use():

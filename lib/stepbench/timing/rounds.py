@@ -1,18 +1,18 @@
 """Running a comparison: a check of each side, then balanced rounds in fresh processes."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 from stepbench.errors import MeasurementError
-from stepbench.timing import agreement, machine
+from stepbench.timing import agreement, host, machine
 from stepbench.timing.worker import Worker
 
 FEWEST_ROUNDS = 6
 ROUND_S = 0.125  # sampling for each side in a round, at the least
-BURST_S = 0.005
+BURST_S = 0.003
 WARM_S = 0.02
 
 
@@ -35,7 +35,7 @@ def order(sides: Sequence[str], turn: int) -> list[str]:
 def schedule(seconds: float, sides: Sequence[Mapping[str, Any]]) -> tuple[int, float]:
     """How many rounds, and the sampling time of each. It is fixed before any ratio is seen.
 
-    Rounds are the evidence, so there are many, unless setting one up costs far more than it samples.
+    Rounds are the evidence, so there are many, unless one costs far more to set up than to sample.
     """
     setup = sum(side["build_s"] + side["first_step_s"] + side["step_s"] for side in sides)
     length = max(ROUND_S * len(sides), setup / 2, 2 * sum(side["step_s"] for side in sides))
@@ -61,8 +61,9 @@ def _round(
     seconds: float,
     timeout: float,
 ) -> dict[str, dict[str, Any]]:
-    """Build these sides anew, and let them take turns. A waiting side is stopped, threads and all."""
+    """Build these sides anew and let them take turns. A waiting side is stopped."""
     workers: dict[str, Worker] = {}
+    core = host.current_core()
 
     def ask(name: str, function: str, *args: Any) -> Any:
         with _blaming(name), workers[name].resumed():
@@ -71,7 +72,7 @@ def _round(
     with ExitStack() as stack:
         for name in names:
             workers[name] = stack.enter_context(Worker())
-            ask(name, "prepare", payloads[name], WARM_S)
+            ask(name, "prepare", payloads[name], WARM_S, core)
         bursts: dict[str, list[list[float]]] = {name: [] for name in names}
         turn, end = 0, time.perf_counter() + seconds
         while turn < 2 or turn % 2 or time.perf_counter() < end:
@@ -89,7 +90,7 @@ def run(
     seconds: float,
     timeout: float,
     *,
-    check: bool = True,
+    unchecked: Collection[str] = (),
     tolerance: float | None = None,
     named_files: Sequence[str] = (),
     advance: Callable[[int, int], None] = lambda done, total: None,
@@ -110,7 +111,7 @@ def run(
         candidate, sides[name] = trace(name, steps)
         sides[name]["check"] = (
             agreement.judge(baseline, candidate, disturbed, tolerance)
-            if check
+            if name not in unchecked
             else {"same": None, "words": "unchecked: the check was turned off"}
         )
 

@@ -6,16 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from stepbench.timing import case, child, devices, memory, sampling, tracing
+from stepbench.timing import case, child, devices, host, memory, sampling, tracing
 from stepbench.timing.clock import Clock, Sample
 
+REWARM_S = 0.007
 SLOW = 0.05  # A step this long gains nothing from warm caches.
 
 _side: "_Side"
 
 
 class _Side:
-    def __init__(self, payload: bytes, warm_s: float) -> None:
+    def __init__(self, payload: bytes, warm_s: float, core: int | None) -> None:
+        # Cores differ, on shared machines by 10% and more, so both sides start from the same one.
+        self.core = core
+        host.move_to_core(core)
         # Every fork starts with one heap, whose layout would favour the same side in every round.
         sizes = random.SystemRandom()
         self.padding = [bytearray(int(2 ** sizes.uniform(9, 17))) for _ in range(32)][::2]
@@ -29,16 +33,19 @@ class _Side:
         self.samples: list[Sample] = []
 
 
-def prepare(payload: bytes, warm_s: float) -> None:
+def prepare(payload: bytes, warm_s: float, core: int | None) -> None:
     global _side
-    _side = _Side(payload, warm_s)
+    _side = _Side(payload, warm_s, core)
 
 
 def burst(seconds: float) -> list[float]:
     """Time steps for about `seconds`, and at least one."""
+    host.move_to_core(_side.core)
     clock, step = _side.clock, _side.step
     if not _side.slow:  # The other side has just had the caches, and the GPU.
-        clock.total(step)
+        warm_at = clock.now() + REWARM_S
+        while clock.now() < warm_at:
+            clock.total(step)
     samples: list[Sample] = []
     end = clock.now() + seconds
     while not samples or (clock.now() < end and len(samples) < 25):

@@ -19,18 +19,19 @@ def standard_error(values: Sequence[float]) -> float:
     return math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (n - 1) / n)
 
 
-def trimmed_interval(values: Sequence[float]) -> tuple[float, float]:
+def trimmed_interval(values: Sequence[float], nominal: float = 0.98) -> tuple[float, float]:
     """The centre of independent values, and the half-width of its 95% interval.
 
     From 10 values on, a fifth at each end is trimmed (Tukey and McLaughlin), so that one disturbed
-    round does not hide a difference.
+    round does not hide a difference. Rounds are not normally distributed, and an interval drawn for
+    95% holds less often than that, so it is drawn for 98%.
     """
     n, ranked = len(values), sorted(values)
     cut = n // 5 if n >= 10 else 0
     kept = ranked[cut : n - cut]
     clipped = [min(max(value, kept[0]), kept[-1]) for value in ranked]
     error = standard_error(clipped) * math.sqrt(n * (n - 1) / (len(kept) * (len(kept) - 1)))
-    return math.fsum(kept) / len(kept), t_quantile(len(kept) - 1) * error
+    return math.fsum(kept) / len(kept), t_quantile(len(kept) - 1, nominal) * error
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:

@@ -45,7 +45,7 @@ def _elements(tensor: torch.Tensor, most: int) -> np.ndarray:
 
 def returned(result: Any, prefix: str = "") -> dict[str, Returned]:
     """The comparable values in what a step returned, by their place in it."""
-    found = {}
+    found: dict[str, Returned] = {}
     for path, leaf in tree_flatten_with_path(result)[0]:
         place = prefix + keystr(path)
         if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
@@ -76,11 +76,12 @@ def _live_objects() -> tuple[list[torch.Tensor], list[torch.amp.GradScaler]]:
             tensors |= {id(p): p for group in groups for p in group["params"]}
         elif issubclass(kind, torch.amp.GradScaler):
             scalers.append(thing)
-        elif kind is torch.Tensor or issubclass(kind, torch.nn.Parameter):
-            if thing.is_leaf and (
-                thing.requires_grad or kind is not torch.Tensor or thing.grad is not None
-            ):
-                tensors[id(thing)] = thing
+        elif issubclass(kind, torch.nn.Parameter) or (
+            kind is torch.Tensor
+            and thing.is_leaf
+            and (thing.requires_grad or thing.grad is not None)
+        ):
+            tensors[id(thing)] = thing
     usable = (t for t in tensors.values() if not is_lazy(t) and not t.is_meta and t.numel())
     return [t for t in usable if t.is_floating_point() or t.is_complex()], scalers
 

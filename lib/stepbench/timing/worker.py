@@ -1,6 +1,7 @@
 """A fresh process that runs calls for us, and whose death costs only those calls."""
 
 import atexit
+import io
 import os
 import pickle
 import signal
@@ -10,9 +11,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection, wait
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any, Self
 
 import cloudpickle
@@ -85,6 +88,14 @@ def current_flags() -> dict[str, Any]:
     return flags.read()
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # torch.backends.cudnn and its like are of subclasses of module, which cloudpickle refuses.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
 def pack(function: Callable[..., Any], *values: Any) -> bytes:
     """A user's function and values, ready for a worker."""
     module = sys.modules.get(getattr(function, "__module__", None) or "__main__")
@@ -97,7 +108,8 @@ def pack(function: Callable[..., Any], *values: Any) -> bytes:
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps((function, *values)))
+        _Pickler(packed := io.BytesIO()).dump((function, *values))
+        return packed.getvalue()
     except (pickle.PicklingError, TypeError, RuntimeError, AttributeError, ValueError) as error:
         raise InputError(
             f"the workload cannot be sent to a fresh process ({error}); "

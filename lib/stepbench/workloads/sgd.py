@@ -71,7 +71,7 @@ def optimizer(
 ) -> torch.optim.Optimizer:
     """One of `VARIANTS`, with `torch.optim.SGD`'s settings."""
     if choose("variant", variant, VARIANTS) in ("foreach", "fused"):
-        return torch.optim.SGD(parameters, **settings, **{variant: True})  # type: ignore[arg-type]
+        return torch.optim.SGD(parameters, **settings, **{variant: True})
     return TensorByTensor(parameters, variant == "in-place", **settings)
 
 
@@ -121,7 +121,7 @@ def train_step(
     with phase("loss"):
         loss = cross_entropy(scores, y)
     with phase("backward"):
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
     with phase("optimizer"):
         sgd.step()
     return loss.detach(), scores.detach()

@@ -1,0 +1,160 @@
+"""How often `compare` is right, beside A-then-B with torch.utils.benchmark, and the SGD targets."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import nn
+
+import stepbench as sb
+from common import Result, study_time
+from stepbench.timing.clock import Step
+from stepbench.timing.worker import Worker, pack
+from stepbench.workloads import mnist, sgd
+
+TRIALS = 100
+PLANTED_TRIALS = 20
+
+
+def small_cnn() -> Step:
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(16 * 12 * 12, 10)),
+    )
+    x, y = torch.randn(16, 3, 16, 16), torch.randint(10, (16,))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+    return lambda: sgd.train_step(model, optimizer, x, y)[0]
+
+
+def products(n: int) -> Step:
+    a, out = torch.randn(256, 256), torch.empty(256, 256)
+
+    def step() -> torch.Tensor:
+        for _ in range(n):
+            torch.mm(a, a, out=out)
+        return out
+
+    return step
+
+
+def a_then_b(baseline, candidate, seconds: float) -> str:
+    """The usual way: one run of each, a rank test, and the same 2% threshold."""
+    from scipy.stats import mannwhitneyu
+    from torch.utils import benchmark
+
+    timers = (
+        benchmark.Timer("step()", globals={"step": build()}, num_threads=torch.get_num_threads())
+        for build in (baseline, candidate)
+    )
+    a, b = (timer.blocked_autorange(min_run_time=seconds / 2) for timer in timers)
+    if mannwhitneyu(a.times, b.times).pvalue > 0.05 or 1 / 1.02 <= a.median / b.median <= 1.02:
+        return "same"
+    return "faster" if a.median > b.median else "slower"
+
+
+@contextmanager
+def busy_neighbour() -> Iterator[None]:
+    """A process that works and rests at random, as a build or a browser does."""
+    code = (
+        "import os, random, time\n"
+        "parent = os.getppid()\n"
+        "while os.getppid() == parent:\n"
+        "    end = time.time() + random.uniform(0.05, 1)\n"
+        "    while time.time() < end: pass\n"
+        "    time.sleep(random.uniform(0, 0.3))\n"
+    )
+    with subprocess.Popen([sys.executable, "-c", code]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def _held(results: list[sb.Comparison], truth: float, what: str) -> Result:
+    held = sum(result.interval[0] <= truth <= result.interval[1] for result in results)
+    n = len(results)
+    return Result(
+        f"the interval holds the true ratio, {what}",
+        "at least 90%",
+        f"{held} of {n}",
+        held >= 0.9 * n,
+    )
+
+
+def identical(busy: bool) -> Iterator[Result]:
+    ours, theirs = [], []
+    with busy_neighbour() if busy else nullcontext():
+        for _ in range(TRIALS):
+            ours.append(sb.compare(small_cnn, small_cnn, 0.5, progress=False))
+            theirs.append(a_then_b(small_cnn, small_cnn, 0.5))
+    wrong = sum(result.verdict not in ("same", "inconclusive") for result in ours)
+    measured = f"{wrong} of {TRIALS} (A-then-B: {TRIALS - theirs.count('same')})"
+    where = "beside a busy process" if busy else "quiet"
+    yield Result(
+        f"identical code called different, {where}", "at most 5%", measured, wrong <= 0.05 * TRIALS
+    )
+    yield _held(ours, 1, f"identical code, {where}")
+
+
+def planted() -> Iterator[Result]:
+    sides, ours, theirs = (partial(products, 20), partial(products, 21)), [], []
+    for _ in range(PLANTED_TRIALS):
+        ours.append(sb.compare(*sides, 5, progress=False))
+        theirs.append(a_then_b(*sides, 5))
+    found = sum(result.verdict == "slower" for result in ours)
+    measured = f"{found} of {PLANTED_TRIALS} (A-then-B: {theirs.count('slower')})"
+    yield Result(
+        "a planted 5% slowdown found in 5 s",
+        "at least 90%",
+        measured,
+        found >= 0.9 * PLANTED_TRIALS,
+    )
+    yield _held(ours, 20 / 21, "planted slowdown")
+
+
+def update() -> Iterator[Result]:
+    others = {
+        "before": partial(sgd.update, "temporaries", "cpu"),
+        "floor": partial(sgd.floor, "cpu"),
+    }
+    results = sb.compare(
+        partial(sgd.update, "fused", "cpu"), others, 15, check=["before"], progress=False
+    )
+
+    def told(result: sb.Comparison, invert: bool) -> tuple[float, str]:
+        low, middle, high = sorted(
+            r ** (-1 if invert else 1) for r in (result.speedup, *result.interval)
+        )
+        return middle, f"{middle:.2f}x ({low:.2f} to {high:.2f})"
+
+    gain, words = told(results["before"], invert=True)
+    met = gain >= 2.5 and bool(results["before"].same_results)
+    yield Result("fused SGD against SINGA-before", "at least 2.5x faster", words, met)
+    over, words = told(results["floor"], invert=False)
+    yield Result("fused SGD's time over the memory floor's", "at most 1.15x", words, over <= 1.15)
+
+
+def accuracy() -> Iterator[Result]:
+    reached = []
+    for variant in sgd.VARIANTS:
+        payload = pack(mnist.epoch, {"variant": variant, "device": "cpu"})
+        with Worker() as worker:
+            epochs = worker.call("case:follow", payload, 4, True, [], timeout=600)["steps"]
+        reached.append(epochs[-1]["values"]["held_out_accuracy"])
+    low, high = min(reached), max(reached)
+    met = low >= 0.93 and high - low <= 0.01
+    what = "held-out accuracy on the MNIST sample, four variants"
+    yield Result(what, "at least 93%, within 1 point", f"{low:.1%} to {high:.1%}", met)
+
+
+BENCHMARKS = {
+    "identical": partial(identical, busy=False),
+    "identical-busy": partial(identical, busy=True),
+    "planted": planted,
+    "sgd-update": update,
+    "mnist": accuracy,
+    "sgd-study": lambda: [study_time("sgd", 2)],
+}

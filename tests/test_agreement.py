@@ -1,0 +1,175 @@
+"""The check that two sides compute the same thing, against planted faults and harmless changes."""
+
+from functools import cache, partial
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+import stepbench as sb
+from stepbench.timing import agreement
+from stepbench.timing.worker import Worker, pack
+from stepbench.workloads import sgd
+
+
+def trace(build, steps=None, jitter=0.0):
+    with Worker() as worker:
+        return worker.call("tracing:run", pack(build, {}), [], steps, jitter, timeout=120)[0]
+
+
+baseline_trace = cache(trace)
+
+
+def judge(baseline, candidate, **options):
+    ours = baseline_trace(baseline)
+    steps = len(ours.results)
+    disturbed = partial(baseline_trace, baseline, steps)
+    return agreement.judge(ours, trace(candidate, steps), disturbed, **options)
+
+
+def training(change="", lr=0.01, returns=True, update=True, every=1):
+    """The design's example, with one thing changed."""
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten()),
+        *(nn.Dropout(0.1), nn.Linear(8 * 6 * 6, 10)),
+    )
+    x, y = torch.randn(32, 3, 8, 8), torch.randint(10, (32,))
+    if change == "draws more":
+        torch.randn(5)
+    if change == "channels_last":
+        model[0].to(memory_format=torch.channels_last)
+    if change in ("bfloat16", "float64"):
+        model, x = model.to(getattr(torch, change)), x.to(getattr(torch, change))
+    if change == "frozen bias":
+        model[-1].bias.requires_grad_(False)
+    momentum = 0 if change == "no momentum" else 0.9
+    variant = change if change in sgd.VARIANTS else "foreach"
+    optimizer = sgd.optimizer(variant, model.parameters(), lr=lr, momentum=momentum)
+    scaler = torch.amp.GradScaler("cpu", 2.0**24, enabled=change == "amp-fp16")
+    half = torch.float16 if change == "amp-fp16" else torch.bfloat16
+    calls = []
+
+    def step():
+        calls.append(None)
+        if change not in ("no zero_grad", "clears last") and (len(calls) - 1) % every == 0:
+            optimizer.zero_grad()
+        with sb.phase("forward"), torch.autocast("cpu", half, enabled=change.startswith("amp")):
+            loss = nn.functional.cross_entropy(model(x), y)
+        if change != "no backward":
+            scaler.scale(loss).backward()
+        if update and change != "no step" and len(calls) % every == 0:
+            scaler.step(optimizer)
+            scaler.update()
+        if change == "clears last":
+            optimizer.zero_grad()
+        loss = {"1% off": loss * 1.01, "NaN": loss * torch.nan, "item": loss.item()}.get(
+            change, loss
+        )
+        return loss if returns else None
+
+    return step
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("1% off", "returned values differ by 1% at step 1"),
+        ("NaN", "the candidate returns NaN"),
+        ("no backward", "is backward() or optimizer.step() missing?"),
+        ("no step", "is backward() or optimizer.step() missing?"),
+        ("no zero_grad", "at step 2"),
+        ("no momentum", "at step 2"),
+        ("frozen bias", "a parameter of shape (10,)"),
+    ],
+)
+def test_a_planted_fault_is_found(change, words):
+    check = judge(training, partial(training, change))
+    assert check["same"] is False
+    assert words in check["words"]
+
+
+@pytest.mark.parametrize(
+    ("change", "precision"),
+    [
+        *(
+            (c, "fp32")
+            for c in ("", "draws more", "channels_last", "item", "clears last", "float64")
+        ),
+        *((c, "fp32") for c in ("temporaries", "fused")),
+        *(("amp-bf16", "bf16"), ("amp-fp16", "fp16"), ("bfloat16", "bf16")),
+    ],
+)
+def test_a_harmless_change_passes_at_the_lower_precision(change, precision):
+    check = judge(training, partial(training, change))
+    assert check["same"], check
+    assert "returned values agree" in check["words"]
+    assert f"{precision} tolerance" in check["words"]
+
+
+@pytest.mark.parametrize(
+    ("shared", "fault"),
+    [
+        ({"returns": False}, {"change": "no step"}),
+        ({"returns": False}, {"lr": 0.0101}),
+        ({"lr": 1e-6}, {"change": "no backward"}),  # The loss barely moves.
+        ({"update": False}, {"change": "no backward"}),
+        ({"every": 8}, {"change": "no step"}),
+        ({"change": "amp-bf16"}, {"update": False}),
+        ({"change": "amp-bf16", "returns": False}, {"lr": 0.02}),
+    ],
+)
+def test_a_fault_that_the_loss_does_not_show_is_found(shared, fault):
+    assert judge(partial(training, **shared), partial(training, **shared | fault))["same"] is False
+
+
+def test_a_deep_network_amplifies_rounding_and_still_tells_a_fault_from_it():
+    def resnet(layout=torch.contiguous_format, lr=0.01):
+        model = torchvision.models.resnet50(num_classes=10).to(memory_format=layout)
+        x, y = torch.randn(4, 3, 64, 64), torch.randint(10, (4,))
+        optimizer = torch.optim.SGD(model.parameters(), lr=lr)
+        return lambda: sgd.train_step(model, optimizer, x, y)[0]
+
+    reordered = partial(resnet, torch.channels_last)
+    assert judge(resnet, reordered)["same"]
+    assert judge(resnet, reordered, tolerance=1e-4)["same"] is False
+    assert judge(resnet, partial(resnet, lr=0.012))["same"] is False
+
+
+def giving(value):
+    return lambda: lambda: value
+
+
+ONES = torch.ones(10_000)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "same"),
+    [
+        (None, None, None),
+        (ONES, None, False),
+        (ONES, ONES.numpy(), True),
+        (ONES, ONES.view(100, 100), False),
+        (ONES, ONES.index_fill(0, torch.tensor(7), 1.01), False),
+        ({"a": 1.0, "b": "x"}, {"b": "x", "a": 1.0}, True),
+        ({"a": 1.0, "b": "x"}, {"b": "y", "a": 1.0}, False),
+        (100_000, 100_001, False),
+        (float("nan"), float("nan"), False),
+        (float("inf"), float("inf"), False),
+        (np.array([-np.inf, 1]), np.array([-np.inf, 1]), True),
+        (torch.zeros(3), torch.full([3], 1e-9), False),
+        (1 + 1j, 1 - 1j, False),
+    ],
+)
+def test_what_steps_return(ours, theirs, same):
+    assert judge(giving(ours), giving(theirs))["same"] is same
+
+
+def test_a_baseline_that_ignores_the_seed_is_unchecked_and_not_different():
+    def unseeded():
+        return lambda: np.random.default_rng().normal(size=1000)
+
+    check = judge(unseeded, unseeded)
+    assert check["same"] is None
+    assert "does not reproduce itself" in check["words"]
