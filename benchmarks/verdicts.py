@@ -12,7 +12,8 @@ from torch import nn
 import stepbench as sb
 from common import Result, study_time
 from stepbench.timing.clock import Step
-from stepbench.timing.worker import Worker, pack
+from stepbench.timing.packing import pack
+from stepbench.timing.worker import Worker
 from stepbench.workloads import mnist, sgd
 
 TRIALS = 100

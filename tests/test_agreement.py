@@ -10,8 +10,9 @@ from torch import nn
 
 import stepbench as sb
 from stepbench.timing import agreement
-from stepbench.timing.worker import Worker, pack
-from stepbench.workloads import sgd
+from stepbench.timing.packing import pack
+from stepbench.timing.worker import Worker
+from stepbench.workloads import cnn, sgd
 
 
 def trace(build, steps=None, jitter=0.0):
@@ -115,6 +116,7 @@ def test_a_harmless_change_passes_at_the_lower_precision(change, precision):
         ({"returns": False}, {"lr": 0.0101}),
         ({"lr": 1e-6}, {"change": "no backward"}),  # The loss barely moves.
         ({"update": False}, {"change": "no backward"}),
+        ({"change": "bfloat16", "returns": False, "lr": 1e-3}, {"lr": 2e-3}),
         ({"every": 8}, {"change": "no step"}),
         ({"change": "amp-bf16"}, {"update": False}),
         ({"change": "amp-bf16", "returns": False}, {"lr": 0.02}),
@@ -135,6 +137,41 @@ def test_a_deep_network_amplifies_rounding_and_still_tells_a_fault_from_it():
     assert judge(resnet, reordered)["same"]
     assert judge(resnet, reordered, tolerance=1e-4)["same"] is False
     assert judge(resnet, partial(resnet, lr=0.012))["same"] is False
+
+
+@pytest.mark.parametrize("change", [{"precision": "amp-fp16"}, {"precision": "fp64"}])
+def test_the_built_in_workload_agrees_with_itself_across_precisions(change):
+    build = partial(cnn.build, "squeezenet1_1", "fwd-bwd", batch=2, size=32, device="cpu")
+    check = judge(build, partial(build, **change))
+    assert check["same"], check
+    assert "gradients agree" in check["words"]
+
+
+def test_dropout_masks_do_not_depend_on_the_layout_but_on_the_rate():
+    def build(layout=torch.contiguous_format, p=0.5):
+        x = torch.randn(2, 4, 8, 8).contiguous(memory_format=layout)
+        return partial(nn.Dropout(p), x)
+
+    assert judge(build, partial(build, torch.channels_last))["same"]
+    assert judge(build, partial(build, p=0.4))["same"] is False
+
+
+def traced(value, *precisions):
+    result = {"": agreement.Returned(value.shape, str(value.dtype), value)}
+    return agreement.Trace([result], [], list(precisions))
+
+
+def test_tf32_on_both_sides_does_not_excuse_one_percent():
+    ours, theirs = (traced(np.full(3, scale), "float32", "tf32") for scale in (1.0, 1.01))
+    assert agreement.judge(ours, theirs, lambda _: ours)["same"] is False
+    assert agreement.judge(traced(np.ones(3), "float32"), theirs, None)["same"]
+
+
+def test_a_few_labels_may_flip_only_in_another_precision():
+    labels = np.arange(100)
+    ours, flipped = traced(labels, "float32"), np.where(labels == 7, 99, labels)
+    assert agreement.judge(ours, traced(flipped, "bfloat16", "float32"), None)["same"]
+    assert agreement.judge(ours, traced(flipped, "float32"), None)["same"] is False
 
 
 def giving(value):

@@ -176,13 +176,14 @@ def test_settings_stay_on_their_side_and_each_round_builds_anew(tmp_path):
     assert [server.children() for server in psutil.Process().children()] == [[]]
 
 
-def test_sides_that_do_not_fit_together_still_compare(tmp_path):
+@pytest.mark.parametrize("message", ["CUDA out of memory", "CUDA-capable device is busy"])
+def test_sides_that_do_not_fit_together_still_compare(tmp_path, message):
     def hog():
         memory = open(tmp_path / "memory", "w")  # noqa: SIM115
         try:
             fcntl.flock(memory, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise torch.OutOfMemoryError("CUDA out of memory") from None
+            raise RuntimeError(message) from None
         return lambda: memory.closed
 
     result = sb.compare(hog, hog, 0.05)
@@ -200,6 +201,11 @@ def test_nan_after_the_checked_steps_does_not_pass():
         "different-results",
         "candidate returned NaN while being timed",
     )
+
+
+def test_settings_that_both_sides_inherit_are_named(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert "calling process's cudnn_benchmark True" in repr(sb.compare(sleeper, sleeper, 0.05))
 
 
 def test_a_failure_names_its_side():

@@ -1,12 +1,14 @@
 """What only real hardware can show."""
 
+from functools import partial
+
 import pytest
 import torch
 from pytest import approx
 
 import stepbench as sb
 from stepbench import names
-from stepbench.workloads import cnn
+from stepbench.workloads import cnn, sgd
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE is None, reason="needs a GPU")]
@@ -39,6 +41,13 @@ def test_every_precision_runs_or_is_unsupported():
     assert set(rows.status) <= {"ok", "unsupported"}, rows.reason.dropna().tolist()
     assert (rows.status[rows.precision.isin(["fp32", "fp16"])] == "ok").all()
     assert rows.device.str.startswith(DEVICE.type).all()
+
+
+def test_compare_checks_and_times_on_the_device():
+    build = partial(sgd.whole_step, device=DEVICE.type, model="resnet18", batch=8, size=64)
+    result = sb.compare(partial(build, "temporaries"), partial(build, "fused"), 1)
+    assert result.same_results, result.check
+    assert result.details["sides"]["candidate"]["device"].startswith(DEVICE.type)
 
 
 def test_running_out_of_device_memory_is_a_row():

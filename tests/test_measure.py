@@ -1,5 +1,6 @@
 """`measure`, through real worker processes. Only bounds that no noise can break are asserted."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -103,6 +104,60 @@ def test_common_mistakes_name_their_remedy():
     for seconds in (0, -1, float("nan"), "2"):
         with pytest.raises(sb.InputError, match="positive number"):
             sb.measure(lambda: print, seconds)
+
+
+def test_phases_inside_compiled_code_cause_no_break_and_no_second_compilation():
+    def build():
+        graphs = []
+
+        @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+        def inner(x):
+            with sb.phase("inside"):
+                return x.sin()
+
+        def step():
+            with sb.phase("outside"):
+                inner(torch.ones(2))
+            assert len(graphs) == 1
+
+        return step
+
+    assert list(sb.measure(build, 0.01).phases) == ["outside", "other"]
+
+
+def test_a_module_value_that_stays_behind_is_a_caution(tmp_path, monkeypatch):
+    (tmp_path / "left_behind.py").write_text("BATCH = 32\ndef build(): return lambda: BATCH")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("left_behind")
+    module.BATCH = 256
+    caution = "left_behind.BATCH was 32, as imported, and not the caller's 256"
+    assert caution in sb.measure(module.build, 0.01).cautions
+
+
+def test_times_outlive_a_failure_to_count():
+    def step():
+        if torch._C._len_torch_dispatch_stack():
+            raise MemoryError
+
+    result = sb.measure(lambda: step, 0.01)
+    assert (result.flops, result.details["ops"]) == (None, None)
+    assert "counting a step failed" in result.cautions[0]
+
+
+@pytest.mark.parametrize(
+    ("capability", "convolves", "tf32"),
+    [((8, 0), True, True), ((8, 0), False, False), ((7, 0), True, False)],
+)
+def test_torchs_default_flags_mean_tf32_only_for_convolutions_on_ampere(
+    monkeypatch, capability, convolves, tf32
+):
+    counted = {"devices": ["cuda:0"], "dtype": "float32", "dtypes": ["float32"], "ops": 1}
+    monkeypatch.setattr(case.census, "take", lambda _: counted | {"convolves": convolves})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    ran = case.survey(print, Clock(lambda: [SimpleNamespace(name="cuda:0")]))
+    case.check_took_effect({"precision": "tf32" if tf32 else "fp32"}, ran)
+    with pytest.raises(sb.StepbenchError, match="did not take effect"):
+        case.check_took_effect({"precision": "fp32" if tf32 else "tf32"}, ran)
 
 
 def test_nan_is_a_caution():

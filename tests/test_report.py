@@ -15,6 +15,8 @@ import pytest
 import stepbench as sb
 from stepbench.cli import main
 from stepbench.report import building, execution, studies
+from stepbench.report.run import Run
+from stepbench.results import record, store
 
 ROOT = Path(__file__).parents[1]
 COMMITTED = sorted(
@@ -149,7 +151,28 @@ def test_source_notebooks_are_clean_and_measure_under_nbval(tmp_path):
         papermill.execute_notebook(source, copy, parameters, prepare_only=True)
     command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "notebooks"]
     subprocess.run([*command, "--nbval-cell-timeout=600"], cwd=tmp_path, check=True)
-    assert set(sb.load(tmp_path / "reports/lab").status) == {"ok"}
+    run = Run(tmp_path / "reports/lab")
+    assert set(run.overview().status) == {"ok"}
+    assert set(run.overview().kind) == {"results", "comparisons", "series"}
+    device = run.device("auto")
+    assert run.comparison(f"sgd {device} update")["fused"].same_results
+
+
+def test_an_sgd_page_without_its_results_renders_as_not_measured(tmp_path):
+    page = {"name": "sgd", "title": "SGD", "study": "sgd", "parameters": {"device": "cuda:0"}}
+    store.write_json(tmp_path / "run.json", {"hardware": [], "pages": [page]})
+    for name, seconds in (("waited", 0.01), ("unwaited", 0.001)):
+        phases = dict.fromkeys(("forward", "backward", "optimizer"), seconds)
+        steps = [{"seconds": 3 * seconds, "phases": phases, "values": {}}] * 4
+        series = {"status": "ok", "steps": steps, "environment": {}}
+        store.write_json(
+            tmp_path / f"series/{name}.json", series | {"checksum": record.checksum(series)}
+        )
+        Run(tmp_path)._note(f"sgd cuda:0 timer {name}", "series", [(f"{name}.json", False)])
+    building.render(tmp_path)
+    words = re.sub(r"(<[^>]*>)+", " ", (tmp_path / "sgd.html").read_text())
+    assert "this run does not hold it" in words
+    assert "step 30.0 ms 3.00 ms 10%" in words
 
 
 def test_the_committed_runs_validate():

@@ -63,6 +63,17 @@ def test_a_module_that_the_workload_imports(reused, tmp_path, monkeypatch):
     assert not reused(build)
 
 
+def test_the_same_import_from_another_checkout(reused, tmp_path, monkeypatch):
+    def build():
+        return importlib.import_module("twin").step
+
+    for checkout in ("one", "two"):
+        (tmp_path / checkout).mkdir()
+        (tmp_path / checkout / "twin.py").write_text(f"def step(): return {checkout!r}")
+        monkeypatch.syspath_prepend(tmp_path / checkout)
+        assert [reused(build), reused(build)] == [False, True]
+
+
 def test_files_that_are_opened_listed_or_declared(reused, tmp_path):
     data = tmp_path / "data"
     data.mkdir()

@@ -12,7 +12,8 @@ from stepbench.results.comparison import Comparison, Comparisons
 from stepbench.sweeping import progress_bar
 from stepbench.timing import rounds
 from stepbench.timing.measurement import Build, limits, resolve
-from stepbench.timing.worker import pack, start_server
+from stepbench.timing.packing import pack
+from stepbench.timing.worker import start_server
 
 SECONDS = 10.0
 THRESHOLD = 0.02

@@ -20,7 +20,8 @@ from stepbench.results import frame, record, reuse, store
 from stepbench.timing import host, machine
 from stepbench.timing.fingerprint import Fingerprint, own_code
 from stepbench.timing.measurement import SECONDS, Build, limits, resolve, run_case
-from stepbench.timing.worker import pack, start_server
+from stepbench.timing.packing import pack
+from stepbench.timing.worker import start_server
 
 MOST_CASES = 100_000
 BAR = "{desc}: {n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} left{postfix}"
@@ -68,7 +69,7 @@ def name_of(build: Build) -> str:
     own = getattr(inner, "__name__", type(inner).__name__)
     if module.startswith("stepbench.workloads."):
         return module.split(".")[2] + ("" if own == "build" else f".{own}")
-    return str(own)
+    return f"{module}.{own}".removeprefix("__main__.").removeprefix(".")
 
 
 def plan(build: Build, grid: Grid, workload: str) -> list[Case]:
@@ -165,6 +166,7 @@ def sweep(
         common = [code.digest, sorted(declared), own_code(), machine.describe()]
         keys = {case.file: record.digest([common, case.values]) for case in cases}
         rows: dict[str, dict[str, Any]] = {}
+        outdated = 0
         if folder:
             for partial in folder.glob("results/.*.partial"):
                 partial.unlink()
@@ -173,10 +175,15 @@ def sweep(
                 old = stored(path)
                 if old and not fresh and reuse.is_current(old, keys[case.file], seconds):
                     rows[case.file] = frame.row(old, path) | {"reused": True}
+                elif old and old.get("key") != keys[case.file]:
+                    outdated += 1
 
         title = progress if isinstance(progress, str) else workload
         if rows and progress:
             print(f"{title}: reusing {text.count(len(rows), 'stored case')}", file=sys.stderr)
+        if outdated and progress is True:
+            changed = f"replacing {text.count(outdated, 'stored case')} of other code or settings"
+            print(f"{title}: {changed}; another name or folder would keep both", file=sys.stderr)
         waiting = [case for case in cases if case.file not in rows]
         ceilings, where = machine.Ceilings(), provenance()
         with progress_bar(progress if waiting else False, workload, waiting) as bar:

@@ -12,7 +12,8 @@ from stepbench.results import frame, record, store
 from stepbench.results.comparison import Comparisons
 from stepbench.timing import machine
 from stepbench.timing.measurement import Build, limits, resolve
-from stepbench.timing.worker import Worker, pack
+from stepbench.timing.packing import pack
+from stepbench.timing.worker import Worker
 
 MANIFEST = "run.json"
 MEASURE = "STEPBENCH_MEASURE"  # set by `stepbench report` for the notebooks that it executes

@@ -167,7 +167,7 @@ class Comparison:
         how = (
             "interleaved"
             if details["together"]
-            else "one side at a time, as they do not fit in memory together"
+            else "one side at a time, as they do not fit together"
         )
         hardware = dict.fromkeys(
             f"{side['device_name']} ({side['device']}), "
@@ -187,6 +187,11 @@ class Comparison:
             for n, v in ours["flags"].items()
             if v != theirs["flags"][n]
         ]
+        if inherited := ours.get("inherited"):
+            settings = ", ".join(f"{name} {value}" for name, value in inherited.items())
+            notes.append(f"Both sides started with the calling process's {settings}.")
+        cautions = (note for side in (ours, theirs) for note in side.get("notes", ()))
+        notes += [f"Caution: {note}." for note in dict.fromkeys(cautions)]
         if details.get("reused"):
             notes.append(f"Reused from {text.moment(details['measured_at'])}.")
         if flags:
@@ -216,7 +221,8 @@ class Comparison:
     def _repr_html_(self) -> str:
         table = text.html_table(self._rows(), ("", *self.names, *HEADER))
         notes = "<br>".join(map(text.escape, self._notes()))
-        return f"<p><b>{self.verdict}</b>: {text.escape(self.summary)}</p>{table}<p><small>{notes}</small></p>"
+        headline = f"<p><b>{self.verdict}</b>: {text.escape(self.summary)}</p>"
+        return f"{headline}{table}<p><small>{notes}</small></p>"
 
 
 class Comparisons(dict[str, Comparison]):

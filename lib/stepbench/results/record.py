@@ -23,6 +23,7 @@ REQUIRED: dict[str, Any] = {"workload": str, "params": dict, "status": str, "env
 OPTIONAL: dict[str, Any] = {
     **dict.fromkeys(("reason", "device", "device_name", "dtype", "measured_at"), str),
     **dict.fromkeys(("phases", "mean_phases", "flags", "counters"), dict),
+    "notes": list,
     **dict.fromkeys(("flops", "ops", "peak_memory", "matmul_flops_per_s"), NUMBER),
     **dict.fromkeys(("first_step_s", "seconds", "load"), NUMBER),
 }

@@ -1,6 +1,8 @@
 """Whether a stored case may stand in for a new measurement."""
 
 import json
+import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,11 +20,16 @@ def _listing(digest: str) -> Path:
     return places.cache() / "inputs" / f"{record.slug(digest)}.json"
 
 
+def _digest(stamps: Mapping[str, str]) -> str:
+    """From another folder or import path, the same names would lead to other files."""
+    return record.digest([stamps, os.getcwd(), list(map(str, sys.path))])
+
+
 def remember(stamps: Mapping[str, str]) -> str | None:
     """Keep a case's input files and their stamps; returns what its record should hold."""
     if not stamps:
         return None
-    digest = record.digest(stamps)
+    digest = _digest(stamps)
     with suppress(StepbenchError):  # Without the listing, the case is measured again next time.
         store.write(_listing(digest), json.dumps(stamps))
     return digest
@@ -39,4 +46,4 @@ def is_current(stored: record.Record, key: str, seconds: float) -> bool:
         stamps = json.loads(_listing(stored["inputs"]).read_bytes())
     except (OSError, ValueError):
         return False
-    return all(inputs.stamp(path) == stamp for path, stamp in stamps.items())
+    return bool(stored["inputs"] == _digest({path: inputs.stamp(path) for path in stamps}))

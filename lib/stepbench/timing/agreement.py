@@ -53,6 +53,9 @@ CHAOS = 0.7  # Past this tolerance, only the size of a quantity can be compared.
 RETURNS, UPDATES, GRADIENTS = "returned values", "parameter updates", "gradients"
 
 
+Key = tuple[str, int, str]  # a quantity, a step, and a place in what the step returned
+
+
 class Mismatch(Exception):
     """A difference that no tolerance excuses."""
 
@@ -77,7 +80,7 @@ def _gap(ours: np.ndarray, theirs: np.ndarray, rounding: float = 0.0) -> Gap:
 
 
 def _returned_gaps(
-    ours: dict[str, Returned], theirs: dict[str, Returned]
+    ours: dict[str, Returned], theirs: dict[str, Returned], exact: bool
 ) -> Iterator[tuple[str, Gap]]:
     if ours.keys() != theirs.keys():
         said = [
@@ -92,12 +95,15 @@ def _returned_gaps(
         if shape != theirs[place].shape or a.shape != b.shape:
             raise Mismatch(f"the result{place} has shape {theirs[place].shape}, not {shape}")
         kinds = {a.dtype.kind, b.dtype.kind}
-        if "f" not in kinds or kinds & set("US"):
+        if kinds & set("US") or ("f" not in kinds and exact):
             if not np.array_equal(a, b):
                 raise Mismatch(
                     f"the result{place} differs, and it holds no floats that could round"
                 )
             yield place, Gap(0.0, 0.0)
+            continue
+        if "f" not in kinds and a.size > 1:  # In another precision, near ties fall the other way.
+            yield place, Gap(float(np.mean(a != b)), 0.0)
             continue
         a, b = a.astype(float), b.astype(float)
         infinite = np.isinf(a) | np.isinf(b)  # A mask may hold infinities, on both sides alike.
@@ -152,66 +158,71 @@ def _joined(parameters: list[Parameter], field: str, step: int) -> np.ndarray:
     return np.concatenate([[0.0], *(_weight(p) * getattr(p, field)[step] for p in parameters)])
 
 
-def _rounding(*parameters: Parameter) -> float:
-    """How much of an update the coarser of these twins can lose when it stores it."""
-    epsilon = max(LEVELS.get(p.dtype, LEVELS["bfloat16"]).epsilon for p in parameters)
-    return epsilon * _weight(parameters[0]) * _norm(parameters[0].start)
+def _rounding(ours: Parameter, theirs: Parameter) -> float:
+    """How much of an update is lost by the twin that is stored in a coarser dtype, if one is."""
+    if ours.dtype == theirs.dtype:
+        return 0.0
+    epsilon = max(LEVELS.get(p.dtype, LEVELS["bfloat16"]).epsilon for p in (ours, theirs))
+    return epsilon * _weight(ours) * _norm(ours.start)
 
 
-def _learned_gaps(ours: Trace, theirs: Trace) -> Iterator[tuple[tuple[str, int, str], Gap]]:
-    # Gradients may be scaled or clipped on the way to the same update, so updates come first.
-    for field, quantity, verb in (
-        ("moved", UPDATES, "updates"),
-        ("gradients", GRADIENTS, "computes gradients for"),
-    ):
-        active = [
-            any(getattr(p, field)[-1].any() for p in side.parameters) for side in (ours, theirs)
-        ]
-        if active[0] != active[1]:
-            does, fails = ("baseline", "candidate") if active[0] else ("candidate", "baseline")
-            hint = "backward() or optimizer.step()" if field == "moved" else "backward()"
-            raise Mismatch(
-                f"the {does} {verb} its parameters and the {fails} does not; is {hint} missing?"
-            )
-        if not active[0]:
-            continue
-        pairs = _pairs(ours.parameters, theirs.parameters, field)
-        sides = (
-            [list(side) for side in zip(*pairs, strict=True)]
-            if pairs
-            else [ours.parameters, theirs.parameters]
+def _field_gaps(ours: Trace, theirs: Trace, field: str) -> dict[Key, Gap]:
+    """For `moved` or `gradients`. Empty if neither side has any, or rounding would hide them."""
+    updates = field == "moved"
+    quantity, verb = (UPDATES, "updates") if updates else (GRADIENTS, "computes gradients for")
+    sides = [ours.parameters, theirs.parameters]
+    active = [any(getattr(p, field)[-1].any() for p in side) for side in sides]
+    if active[0] != active[1]:
+        does, fails = ("baseline", "candidate") if active[0] else ("candidate", "baseline")
+        hint = "backward() or optimizer.step()" if updates else "backward()"
+        raise Mismatch(
+            f"the {does} {verb} its parameters and the {fails} does not; is {hint} missing?"
         )
-        whole = _norm(_joined(sides[0], field, -1))
-        for a, b in pairs or ():
-            sizes = sorted(_weight(p) * _norm(getattr(p, field)[-1]) for p in (a, b))
-            if sizes[0] == 0 and sizes[1] > max(
-                1e-4 * whole, 4 * _rounding(a, b) * (field == "moved")
-            ):
-                raise Mismatch(f"only one side {verb} a parameter of shape {a.shape}")
-        rounding = math.hypot(*(_rounding(*pair) for pair in pairs or ())) * (field == "moved")
-        for step in range(len(ours.results)):
-            a_all, b_all = (_joined(side, field, step) for side in sides)
-            if pairs:
-                yield (quantity, step, ""), _gap(a_all, b_all, rounding * math.sqrt(step + 1) / 2)
-            else:  # Different samples of elements give norms that are a few percent apart.
-                norms = np.array([_norm(a_all)]), np.array([_norm(b_all)])
-                yield (
-                    (f"the overall size of {quantity}", step, ""),
-                    _gap(*norms, 0.1 * _norm(a_all)),
-                )
-        return
+    if not active[0]:
+        return {}
+
+    steps = range(len(ours.results))
+    if not (pairs := _pairs(ours.parameters, theirs.parameters, field)):
+        # Different samples of elements give norms that are a few percent apart.
+        norms = np.array(
+            [[[_norm(_joined(side, field, step))] for side in sides] for step in steps]
+        )
+        return {
+            (f"the sizes of {quantity}", step, ""): _gap(a, b, 0.1 * a[0])
+            for step, (a, b) in enumerate(norms)
+        }
+
+    sides = [list(side) for side in zip(*pairs, strict=True)]
+    whole = _norm(_joined(sides[0], field, -1))
+    for a, b in pairs:
+        least, most = sorted(_weight(p) * _norm(getattr(p, field)[-1]) for p in (a, b))
+        if least == 0 and most > max(1e-4 * whole, 4 * _rounding(a, b) * updates):
+            raise Mismatch(f"only one side {verb} a parameter of shape {a.shape}")
+    rounding = math.hypot(*(_rounding(*pair) for pair in pairs)) * updates
+    if rounding > whole / 4:
+        return {}
+    return {
+        (quantity, step, ""): _gap(
+            _joined(sides[0], field, step),
+            _joined(sides[1], field, step),
+            rounding * math.sqrt(step + 1) / 2,
+        )
+        for step in steps
+    }
 
 
-def _gaps(ours: Trace, theirs: Trace) -> dict[tuple[str, int, str], Gap]:
+def _gaps(ours: Trace, theirs: Trace) -> dict[Key, Gap]:
     for name, side in (("baseline", ours), ("candidate", theirs)):
         arrays = [value.values for result in side.results for value in result.values()]
         if any(values.dtype.kind == "f" and np.isnan(values).any() for values in arrays):
             raise Mismatch(f"the {name} returns NaN")
         if not all(np.isfinite([*p.moved, *p.gradients]).all() for p in side.parameters):
             raise Mismatch(f"the {name} has NaN or infinity in its parameters or gradients")
-    gaps = dict(_learned_gaps(ours, theirs))
+    exact = ours.precisions == theirs.precisions
+    # Gradients may be clipped or accumulated on the way to the same update, so updates come first.
+    gaps = _field_gaps(ours, theirs, "moved") or _field_gaps(ours, theirs, "gradients")
     for step, results in enumerate(zip(ours.results, theirs.results, strict=True)):
-        gaps |= {(RETURNS, step, place): gap for place, gap in _returned_gaps(*results)}
+        gaps |= {(RETURNS, step, place): gap for place, gap in _returned_gaps(*results, exact)}
     return dict(sorted(gaps.items(), key=lambda item: item[0][1]))
 
 
@@ -219,7 +230,11 @@ def level_of(*traces: Trace) -> Level:
     """The lowest precision that either side used."""
     used = {name for trace in traces for name in trace.precisions}
     used |= {value.dtype for trace in traces for value in trace.results[0].values()}
-    return LEVELS[next((name for name in reversed(LEVELS) if name in used), "float32")]
+    level = LEVELS[next((name for name in reversed(LEVELS) if name in used), "float32")]
+    if level.name == "tf32" and all("tf32" in trace.precisions for trace in traces):
+        # It is torch's default for convolutions. A step written in fp32 is held to fp32's tolerance.
+        return LEVELS["float32"]._replace(jitter=level.jitter)
+    return level
 
 
 def judge(
@@ -242,7 +257,7 @@ def judge(
     if not gaps:
         return {"same": None, "words": "unchecked: the steps return no numbers and train nothing"}
 
-    own: dict[tuple[str, int, str], Gap] = {}
+    own: dict[Key, Gap] = {}
     if tolerance is None and any(gap.error > allowed(key[0]) for key, gap in gaps.items()):
         with suppress(Mismatch):  # Then there is no yardstick, and the fixed tolerance stands.
             own = _gaps(ours, disturbed(level.jitter))

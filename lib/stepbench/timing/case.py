@@ -2,7 +2,6 @@
 
 import math
 import os
-import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from stepbench import names
 from stepbench.errors import InputError, StepbenchError
-from stepbench.timing import census, devices, flags, inputs, memory, sampling
+from stepbench.timing import census, child, devices, flags, inputs, memory, sampling
 from stepbench.timing.clock import Clock, Step
+from stepbench.timing.packing import unpack
 
 
 def build_step(build: Callable[..., Any], params: Mapping[str, Any]) -> Step:
@@ -44,9 +44,12 @@ def check_took_effect(params: Mapping[str, Any], ran: Mapping[str, Any]) -> None
         raise StepbenchError(
             f"precision {precision} did not take effect: the step computed in {ran['dtype']}"
         )
-    tf32 = ran["flags"]["tf32_matmul"] or ran["flags"]["tf32_conv"]
-    if precision == "tf32" and not (tf32 and ran["device"].startswith("cuda")):
-        raise StepbenchError("precision tf32 did not take effect: it needs CUDA and allow_tf32")
+    if precision in ("fp32", "tf32") and ran["dtype"] and ran["tf32"] != (precision == "tf32"):
+        raise StepbenchError(
+            f"precision {precision} did not take effect: TF32 was "
+            f"{'on' if ran['tf32'] else 'off'}; "
+            "set allow_tf32 in torch.backends.cudnn and torch.backends.cuda.matmul"
+        )
     kind, _, index = str(params.get("device")).partition(":")
     if kind in ("cpu", "cuda", "mps", "xpu") and ran["ops"]:
         wanted = f"{kind}:{index}" if index and kind in ("cuda", "xpu") else None
@@ -58,7 +61,12 @@ def check_took_effect(params: Mapping[str, Any], ran: Mapping[str, Any]) -> None
 
 def survey(step: Step, clock: Clock) -> dict[str, Any]:
     """Count one more step, and make sure that the clock waited for every device it used."""
-    ran = census.take(step)
+    try:
+        ran = census.take(step) | {"notes": []}
+    except Exception as error:  # Say it only fits when compiled. Its times stand all the same.
+        unknown = dict.fromkeys(("ops", "bytes", "allocations", "flops", "dtype", "convolves"))
+        why = f"counting a step failed, so its dtype is unchecked ({child.classify(error)[1]:.120})"
+        ran = unknown | {"dtypes": [], "devices": [], "notes": [why]}
     waited_for = [device.name for device in clock.devices]
     if missed := set(ran["devices"]) - {"cpu", "meta", *waited_for}:
         raise StepbenchError(
@@ -67,13 +75,16 @@ def survey(step: Step, clock: Clock) -> dict[str, Any]:
         )
     # A replayed CUDA graph or a raw kernel dispatches nothing.
     ran["devices"] = ran["devices"] or waited_for or ["cpu"]
-    return ran | {"device": ran["devices"][0], "flags": flags.read()}
+    device, in_force = ran["devices"][0], flags.read()
+    allowed = in_force["tf32_matmul"] or (in_force["tf32_conv"] and ran["convolves"])
+    tf32 = bool(allowed) and "float32" in ran["dtypes"] and devices.has_tf32(torch.device(device))
+    return ran | {"device": device, "flags": in_force, "tf32": tf32}
 
 
 def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any]:
     load, peak, clock = os.getloadavg()[0], memory.Peak(), Clock(devices.in_use)
     with inputs.Watch(named_files):
-        build, params = pickle.loads(payload)
+        build, params, notes = unpack(payload)
         build_s = clock.warm(lambda: build_step(build, params))
         step = clock.result
         first_step_s = clock.warm(step)
@@ -99,6 +110,7 @@ def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any
         "peak_memory": peak_memory,
         "memory_kind": memory_kind,
         "finite": finite,
+        "notes": notes + ran["notes"],
         "counters": counted,
         "load": round(load, 2),
         "inputs": inputs.stamps(),
@@ -109,7 +121,7 @@ def follow(payload: bytes, steps: int, wait: bool, named_files: list[str]) -> di
     """Time each of the first `steps` steps, with no warm-up, and keep the numbers it returns."""
     clock, taken = Clock(devices.in_use), []
     with inputs.Watch(named_files):
-        build, params = pickle.loads(payload)
+        build, params, _ = unpack(payload)
         clock.warm(lambda: build_step(build, params))
         step = clock.result
         for _ in range(steps):

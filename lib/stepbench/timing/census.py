@@ -52,6 +52,11 @@ FORMULAS: dict[Any, Callable[..., int]] = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
     aten._native_multi_head_attention: _attention_layer,
     aten._transformer_encoder_layer_fwd: _encoder_layer,
+    # MPS has kernels of its own for these, where other devices use mm.
+    aten.linear: lambda x, weight, *_, **__: 2 * x.numel() * weight.shape[0],
+    aten.linear_backward: lambda x, grad, weight, wanted, **_: (
+        2 * x.numel() * weight.shape[0] * sum(wanted[:2])
+    ),
     aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
     aten.addmv: lambda bias, matrix, *_, **__: 2 * matrix.numel(),
 }

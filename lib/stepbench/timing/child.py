@@ -27,6 +27,8 @@ OUT_OF_MEMORY = (
     "invalid buffer size",
 )
 
+inherited: dict[str, Any] = {}  # the client's settings that are not torch's defaults
+
 
 def adopt(
     cwd: str, path: list[str], argv: list[str], environ: dict[str, str], wanted: dict[str, Any]
@@ -38,7 +40,9 @@ def adopt(
     for name in os.environ.keys() - environ.keys() - host.SET_BY_TORCH:
         del os.environ[name]
     os.environ.update(environ)
-    default = torch.get_num_threads()
+    defaults = flags.read()
+    inherited.update({name: value for name, value in wanted.items() if value != defaults[name]})
+    default = defaults["threads"]
     chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & environ.keys()
     if wanted.get("threads", default) == default and not chosen:
         wanted["threads"] = min(default, host.usable_cores())

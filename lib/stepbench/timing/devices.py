@@ -45,6 +45,12 @@ def name_of(device: torch.device) -> str:
     )
 
 
+def has_tf32(device: torch.device) -> bool:
+    """NVIDIA's GPUs from Ampere on. ROCm's flags do not show whether it is in use."""
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def in_use() -> list[Accelerator]:
     """The accelerators on which this process holds memory. Asking initialises none of them."""
     names = [

@@ -13,6 +13,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from stepbench.timing import inputs
+from stepbench.timing.packing import settings_of
 
 
 class Fingerprint:
@@ -70,6 +71,8 @@ class Fingerprint:
             yield str(value)
         elif isinstance(value, ModuleType):
             self._add(value.__name__)
+            if inputs.is_users(vars(value).get("__file__")):
+                self._add(inputs.stamp(vars(value)["__file__"]), settings_of(value))
         elif isinstance(value, CodeType):
             self._add(value.co_code, value.co_names, value.co_varnames, value.co_exceptiontable)
             yield value.co_consts

@@ -27,7 +27,9 @@ NOT_INPUTS = (*INSTALLED, PACKAGE, "/proc/", "/sys/", "/dev/")
 
 
 def is_users(path: str | None) -> bool:
-    return path is not None and not os.path.abspath(path).startswith(NOT_INPUTS)
+    if path is None or path.startswith(NOT_INPUTS):
+        return False
+    return not os.path.abspath(path).startswith(NOT_INPUTS)
 
 
 def stamp(path: str) -> str:

@@ -39,7 +39,7 @@ class Ceilings:
         accelerators = [name for name in case["devices"] if name != "cpu"]
         total = 0.0
         for name in accelerators or ["cpu"]:
-            question = name, case["dtype"], case["flags"]
+            question = name, case["dtype"], case["flags"] | {"tf32_matmul": case["tf32"]}
             if repr(question) not in self._rates:
                 self._rates[repr(question)] = self._measure(question)
             if (rate := self._rates[repr(question)]) is None:

@@ -10,7 +10,8 @@ from stepbench import text
 from stepbench.errors import InputError, choose, duration
 from stepbench.timing import machine, stats
 from stepbench.timing.clock import Step
-from stepbench.timing.worker import Worker, pack
+from stepbench.timing.packing import pack
+from stepbench.timing.worker import Worker
 
 Build = Callable[..., Step]
 SECONDS = 2.0
@@ -64,7 +65,7 @@ def run_case(
 
 def cautions(case: Mapping[str, Any], interval: tuple[float, float]) -> list[str]:
     """What a reader should know before trusting this case's median."""
-    samples, found = case["samples"], []
+    samples, found = case["samples"], [str(note) for note in case.get("notes") or ()]
     middle, mean = median(samples), fmean(samples)
     low, high = interval
     if abs(drift := stats.drift(samples)) > 0.1:
@@ -113,7 +114,8 @@ class Measurement:
         rows.append(("peak memory", f"{text.memory(self.peak_memory)} ({details['memory_kind']})"))
         if self.flops:
             rate, ceiling = self.flops / self.median, details["matmul_flops_per_s"]
-            beside = f"{details['dtype']} matrix products reach {text.flop_rate(ceiling)}"
+            kind = "TF32" if details["tf32"] and details["dtype"] == "float32" else details["dtype"]
+            beside = f"{kind} matrix products reach {text.flop_rate(ceiling)}"
             rows.append(("rate", f"{text.flop_rate(rate)} ({beside})"))
         threads = text.count(details["flags"]["threads"], "thread")
         rows.append(("ran on", f"{details['device_name']} ({', '.join(self.devices)}), {threads}"))

@@ -1,5 +1,6 @@
 """Marking the parts of a step."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
@@ -15,11 +16,19 @@ _read: Callable[[], Any]
 _thread: int | None = None
 
 
+def _recording() -> bool:
+    # torch.compile must not see `_thread`, or it would compile again when the timing starts.
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_compiling():
+        return False
+    return _thread == get_ident()
+
+
 class phase:
     """Credit the time inside this `with` block to `name`. Outside a measurement it does nothing.
 
     Phases are exclusive: time in an inner phase is not counted in the outer one. Only the thread
-    that runs the step marks phases.
+    that runs the step marks phases, and not from inside a function that torch.compile compiles.
     """
 
     __slots__ = ("name",)
@@ -28,11 +37,11 @@ class phase:
         self.name = str(name)
 
     def __enter__(self) -> None:
-        if _thread is not None and _thread == get_ident():
+        if _recording():
             _marks.append((self.name, _read()))
 
     def __exit__(self, *exception: object) -> None:
-        if _thread is not None and _thread == get_ident():
+        if _recording():
             _marks.append((None, _read()))
 
 

@@ -47,7 +47,7 @@ def describe() -> dict[str, Any]:
 
 def matmul_rate(device: str, dtype: str, in_force: dict[str, Any]) -> float:
     """The best FLOP/s that square matrix products reach, over growing sizes and two layouts."""
-    flags.apply(in_force | {"tf32_matmul": in_force["tf32_matmul"] or in_force["tf32_conv"]})
+    flags.apply(in_force)
     best, size = 0.0, 256
     while True:
         a, b, out = torch.randn(3, size, size, device=device).to(getattr(torch, dtype)).unbind()

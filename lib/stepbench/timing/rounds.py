@@ -127,7 +127,8 @@ def run(
                 _round(payloads, sides, group, length / len(groups), timeout) for group in groups
             ]
         except MeasurementError as error:
-            if not together or error.status != "oom":
+            # Each side has run alone, so it may be memory, or a GPU that takes one process.
+            if not together or error.status == "timeout":
                 raise
             together, rounds = False, []
         else:

@@ -1,6 +1,5 @@
 """One side of one round of a comparison. This runs in a worker, which holds the built step."""
 
-import pickle
 import random
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from stepbench.timing import case, child, devices, host, memory, sampling, tracing
 from stepbench.timing.clock import Clock, Sample
+from stepbench.timing.packing import unpack
 
 REWARM_S = 0.007
 SLOW = 0.05  # A step this long gains nothing from warm caches.
@@ -24,7 +24,7 @@ class _Side:
         sizes = random.SystemRandom()
         self.padding = [bytearray(int(2 ** sizes.uniform(9, 17))) for _ in range(32)][::2]
         self.peak, self.clock = memory.Peak(), Clock(devices.in_use)
-        build, params = pickle.loads(payload)
+        build, params, _ = unpack(payload)
         child.seed(0)
         self.step = case.build_step(build, params)
         self.clock.warm(self.step)

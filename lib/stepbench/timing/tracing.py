@@ -3,8 +3,8 @@
 import dataclasses
 import gc
 import math
-import pickle
 import time
+from importlib import import_module
 from numbers import Number
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from stepbench.timing import case, child, devices, inputs, memory
 from stepbench.timing.agreement import Parameter, Returned, Trace
 from stepbench.timing.clock import Clock
+from stepbench.timing.packing import unpack
 
 STEPS = 3
 MOST_STEPS = 16  # for a step that accumulates gradients and updates only now and then
@@ -74,7 +75,7 @@ def _live_objects() -> tuple[list[torch.Tensor], list[torch.amp.GradScaler]]:
         if issubclass(kind, torch.optim.Optimizer):
             groups = getattr(thing, "param_groups", [])
             tensors |= {id(p): p for group in groups for p in group["params"]}
-        elif issubclass(kind, torch.amp.GradScaler):
+        elif issubclass(kind, torch.amp.GradScaler) and thing.is_enabled():
             scalers.append(thing)
         elif issubclass(kind, torch.nn.Parameter) or (
             kind is torch.Tensor
@@ -89,8 +90,8 @@ def _live_objects() -> tuple[list[torch.Tensor], list[torch.amp.GradScaler]]:
 class _Follower:
     """One parameter's start, and its movement and gradient after each step."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    def __init__(self, tensor: torch.Tensor, scaler: torch.amp.GradScaler | None) -> None:
+        self.tensor, self.scaler = tensor, scaler
         start = _elements(tensor, PARAMETER_ELEMENTS)
         self.record = Parameter(tuple(tensor.shape), _dtype(tensor), start, [], [])
         self.gradient: np.ndarray | None = None
@@ -99,7 +100,8 @@ class _Follower:
 
     def _note_gradient(self, tensor: torch.Tensor) -> None:
         if tensor.grad is not None:
-            self.gradient = _elements(tensor.grad, PARAMETER_ELEMENTS)
+            scale = self.scaler.get_scale() if self.scaler else 1
+            self.gradient = _elements(tensor.grad, PARAMETER_ELEMENTS) / scale
 
     def note_step(self) -> None:
         if self.gradient is None:
@@ -112,12 +114,24 @@ class _Follower:
 
 def _precisions(ran: dict[str, Any]) -> list[str]:
     """The dtypes in use, and those that flags put in the place of float32."""
-    used, flags = list(ran["dtypes"]), ran["flags"]
-    if "float32" in used and ran["device"].startswith("cuda"):
-        used += ["tf32"] * (flags["tf32_matmul"] or (flags["tf32_conv"] and ran["convolves"]))
-    elif "float32" in used and flags["mkldnn_matmul"] == "bf16":
-        used.append("bfloat16")
-    return used
+    as_bf16 = ran["device"] == "cpu" and ran["flags"]["mkldnn_matmul"] == "bf16"
+    return [*ran["dtypes"], *["tf32"] * ran["tf32"], *["bfloat16"] * as_bf16]
+
+
+def _dropout(
+    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
+    if not training or p == 0:
+        return input
+    keep = torch.rand(input.shape, device=input.device, dtype=torch.float32) >= p
+    mask = keep.to(input.dtype) / (1 - p if p < 1 else 1)
+    return input.mul_(mask) if inplace else input * mask
+
+
+def _draw_alike() -> None:
+    """One seed must give one dropout mask, whatever the layout, the dtype or the compiler."""
+    import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
+    torch.nn.functional.dropout = _dropout
 
 
 def run(
@@ -129,20 +143,21 @@ def run(
     """
     peak, clock, results, times = memory.Peak(), Clock(devices.in_use), [], []
     with inputs.Watch(named_files):
+        _draw_alike()
         began = time.perf_counter()
-        build, params = pickle.loads(payload)
+        build, params, notes = unpack(payload)
         child.seed(0)
         step = case.build_step(build, params)
         build_s = time.perf_counter() - began
 
         tensors, scalers = _live_objects()
         for scaler in scalers:  # At its default scale it skips the very steps that are compared.
-            if state := scaler.state_dict():
-                scaler.load_state_dict(state | {"scale": min(state["scale"], 256.0)})
+            state = scaler.state_dict()
+            scaler.load_state_dict(state | {"scale": min(state["scale"], 256.0)})
         with torch.no_grad():
             for tensor in tensors if jitter else ():
                 tensor.mul_(1 + jitter * torch.randn_like(tensor))
-        followers = [_Follower(tensor) for tensor in tensors]
+        followers = [_Follower(tensor, next(iter(scalers), None)) for tensor in tensors]
         parameters = [follower.record for follower in followers]
 
         for number in range(1, (steps or MOST_STEPS) + 1):
@@ -160,4 +175,5 @@ def run(
     ran = case.survey(step, clock)
     case.check_took_effect(params, ran)
     facts = {"build_s": build_s, "first_step_s": times[0], "step_s": min(times), **footprint}
+    facts |= {"notes": notes + ran["notes"], "inherited": child.inherited}
     return Trace(results, parameters, _precisions(ran)), ran | facts | {"inputs": inputs.stamps()}

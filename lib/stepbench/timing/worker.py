@@ -1,7 +1,6 @@
 """A fresh process that runs calls for us, and whose death costs only those calls."""
 
 import atexit
-import io
 import os
 import pickle
 import signal
@@ -9,19 +8,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import import_module
-from importlib.machinery import PathFinder
 from multiprocessing.connection import Connection, wait
 from pkgutil import resolve_name
-from types import ModuleType
 from typing import Any, Self
 
-import cloudpickle
-
 from stepbench import text
-from stepbench.errors import InputError, MeasurementError, StepbenchError
+from stepbench.errors import MeasurementError, StepbenchError
 from stepbench.timing import host, server
 
 START_TIMEOUT = 300.0  # importing torch from a cold network file system
@@ -86,38 +80,6 @@ def current_flags() -> dict[str, Any]:
     from stepbench.timing import flags
 
     return flags.read()
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        # torch.backends.cudnn and its like are of subclasses of module, which cloudpickle refuses.
-        if isinstance(value, ModuleType) and type(value) is not ModuleType:
-            return import_module, (value.__name__,)
-        return super().reducer_override(value)
-
-
-def pack(function: Callable[..., Any], *values: Any) -> bytes:
-    """A user's function and values, ready for a worker."""
-    module = sys.modules.get(getattr(function, "__module__", None) or "__main__")
-    # A file loaded by its path cannot be imported by name, so its code has to travel.
-    by_value = (
-        module is not None
-        and module.__name__.partition(".")[0] not in ("__main__", "stepbench")
-        and PathFinder.find_spec(module.__name__.partition(".")[0]) is None
-    )
-    if by_value:
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        _Pickler(packed := io.BytesIO()).dump((function, *values))
-        return packed.getvalue()
-    except (pickle.PicklingError, TypeError, RuntimeError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"the workload cannot be sent to a fresh process ({error}); "
-            "create that object inside the function that builds the step"
-        ) from None
-    finally:
-        if by_value:
-            cloudpickle.unregister_pickle_by_value(module)
 
 
 def _dispatch(name: str, *args: Any) -> Any:

@@ -74,7 +74,7 @@ def build(
 
     network = torchvision.models.get_model(model, **_options(model, size))
     network.to(target, numbers.storage).train(mode != "infer")
-    images = torch.randn(batch, 3, size, size, device="cpu", dtype=numbers.storage)
+    images = torch.randn(batch, 3, size, size, device="cpu").to(numbers.storage)
     labels = torch.randint(CLASSES, (batch,), device=target)
 
     def infer() -> Any:

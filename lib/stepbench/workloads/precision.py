@@ -7,6 +7,7 @@ import torch
 
 from stepbench import names
 from stepbench.errors import Unsupported
+from stepbench.timing import devices
 
 
 def select(device: str) -> torch.device:
@@ -35,12 +36,9 @@ class Precision:
 
     def _obstacle(self) -> str | None:
         kind = self.device.type
-        ampere = kind == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
-        if self.name == "tf32":
-            if kind == "cuda" and torch.version.hip:
-                return "tf32 is not measured on ROCm, where the flags do not show that it is in use"
-            if not ampere:
-                return "tf32 needs an NVIDIA GPU from Ampere on"
+        ampere = devices.has_tf32(self.device)
+        if self.name == "tf32" and not ampere:
+            return "tf32 needs an NVIDIA GPU from Ampere on"
         if self.compute == torch.bfloat16 and kind == "cuda" and not (ampere or torch.version.hip):
             return "bf16 needs an NVIDIA GPU from Ampere on; this one would only emulate it"
         if self.name == "fp64" and kind == "mps":
