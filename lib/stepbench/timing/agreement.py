@@ -232,7 +232,7 @@ def level_of(*traces: Trace) -> Level:
     used |= {value.dtype for trace in traces for value in trace.results[0].values()}
     level = LEVELS[next((name for name in reversed(LEVELS) if name in used), "float32")]
     if level.name == "tf32" and all("tf32" in trace.precisions for trace in traces):
-        # It is torch's default for convolutions. A step written in fp32 is held to fp32's tolerance.
+        # torch convolves in TF32 by default. A step written in fp32 is held to fp32's tolerance.
         return LEVELS["float32"]._replace(jitter=level.jitter)
     return level
 

@@ -61,6 +61,7 @@ def check_took_effect(params: Mapping[str, Any], ran: Mapping[str, Any]) -> None
 
 def survey(step: Step, clock: Clock) -> dict[str, Any]:
     """Count one more step, and make sure that the clock waited for every device it used."""
+    ran: dict[str, Any]
     try:
         ran = census.take(step) | {"notes": []}
     except Exception as error:  # Say it only fits when compiled. Its times stand all the same.
