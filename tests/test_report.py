@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import nbformat
 import pandas as pd
 import papermill
+import psutil
 import pytest
 
 import stepbench as sb
@@ -134,6 +136,25 @@ def test_a_notebook_that_stops_early_has_failed(tmp_path, code):
     nbformat.write(notebook, tmp_path / "stops.ipynb")
     with pytest.raises(execution.NotebookFailed):
         execution.execute(tmp_path / "stops.ipynb", {}, tmp_path, measure=False)
+
+
+def test_ctrl_c_ends_a_report_with_one_line_and_no_process(tmp_path, until, gone):
+    options = ["--profile=smoke", "--precision=fp32,fp64", "--batch=1,2,3,4", "--seconds=1"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "stepbench", "report", *options, f"--out={tmp_path}"],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    ) as process:
+        until(lambda: any(tmp_path.glob("results/*.json")))
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        said = process.communicate()[1]
+    assert process.returncode == 130
+    assert "Traceback" not in said
+    assert said.endswith("run again to resume.\n")
+    until(lambda: all(gone(member.pid) for member in family), 20)
+    assert set(sb.load(tmp_path).precision) == {"fp32"}
 
 
 def test_an_unknown_notebook_parameter_is_refused(tmp_path):

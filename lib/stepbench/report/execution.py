@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import nbformat
 import papermill
+from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from stepbench import text
@@ -59,6 +61,29 @@ def _tidy(notebook: Any) -> None:
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
 
 
+def _interruptibly(*args: Any, **options: Any) -> Any:
+    """papermill on a thread. On the main one it takes Ctrl-C for itself, and may carry on."""
+    managers: list[Any] = []
+
+    class Manager(AsyncKernelManager):
+        def __init__(self, **settings: Any) -> None:
+            super().__init__(**settings)
+            managers.append(self)
+
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(
+            papermill.execute_notebook, *args, kernel_manager_class=Manager, **options
+        )
+        try:
+            return job.result()
+        finally:
+            while not job.done():
+                for manager in managers:
+                    if process := getattr(manager.provisioner, "process", None):
+                        process.kill()
+                wait([job], 0.2)
+
+
 def execute(source: Path, parameters: Mapping[str, Any], folder: Path, measure: bool) -> Any:
     """The executed notebook, once it is whole. Its stderr, where progress shows, goes to ours."""
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
@@ -67,7 +92,7 @@ def execute(source: Path, parameters: Mapping[str, Any], folder: Path, measure: 
         choose(f"parameter of {source.name}", name, known)
     try:
         with kernel_environment(measure) as variables, patch.dict(os.environ, variables):
-            notebook = papermill.execute_notebook(
+            notebook = _interruptibly(
                 str(source),
                 None,
                 dict(parameters),
