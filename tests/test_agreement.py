@@ -147,6 +147,12 @@ def test_the_built_in_workload_agrees_with_itself_across_precisions(change):
     assert "gradients agree" in check["words"]
 
 
+def test_a_loss_that_one_draw_of_rounding_happens_to_spare_is_no_yardstick():
+    ours, theirs = (traced(np.array([loss]), "float32") for loss in (1.0, 1.004))
+    draws = iter(traced(np.array([loss]), "float32") for loss in (1.0001, 1.003))
+    assert agreement.judge(ours, theirs, lambda _: next(draws))["same"]
+
+
 def test_dropout_masks_do_not_depend_on_the_layout_but_on_the_rate():
     def build(layout=torch.contiguous_format, p=0.5):
         x = torch.randn(2, 4, 8, 8).contiguous(memory_format=layout)

@@ -144,7 +144,7 @@ def test_several_candidates_are_stored_and_replayed(tmp_path):
     options = {"seconds": 0.05, "out": tmp_path, "name": "../sleep"}
     results = sb.compare(partial(sleeper, 0.004), candidates, **options)
     assert (results["right"].same_results, results["wrong"].verdict) == (True, "different-results")
-    assert results["right"].step.baseline >= 0.003
+    assert results["right"].step.baseline >= 0.004
     again = sb.compare(partial(sleeper, 0.004), candidates, **options)
     assert again["right"].interval == results["right"].interval
     assert "Reused from" in again["right"].to_markdown()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, geometric_mean, median
+from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
 
 from stepbench import text
@@ -46,11 +46,9 @@ def _change(
         return Change(base, other)
     centre, half = stats.trimmed_interval([math.log(a / b) for a, b in pairs])
     ratio, interval = math.exp(centre), (math.exp(centre - half), math.exp(centre + half))
-    # Both values come from one level and the ratio, so that they cannot contradict it.
-    level = median(math.sqrt(a * b) for a, b in pairs)
-    return Change(
-        level * ratio**0.5, level / ratio**0.5, ratio, interval, verdict(ratio, interval, threshold)
-    )
+    # The candidate's value follows from the ratio, so that the two cannot contradict it.
+    level = median(a for a, _ in pairs)
+    return Change(level, level / ratio, ratio, interval, verdict(ratio, interval, threshold))
 
 
 def _step_times(
@@ -61,8 +59,8 @@ def _step_times(
     if not together:
         return median(ours), median(theirs)
     ratio = math.exp(median(math.log(a / b) for a, b in zip(ours, theirs, strict=True)))
-    level = geometric_mean((median(ours), median(theirs)))
-    return level * ratio**0.5, level / ratio**0.5
+    level = median(ours)
+    return level, level / ratio
 
 
 class Comparison:

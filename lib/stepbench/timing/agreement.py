@@ -49,6 +49,7 @@ LEVELS = {  # from the highest precision to the lowest
     "bfloat16": Level("bf16", 2**-7, 5e-2, 0.2, 2**-7),
 }
 ROOM = 4  # A difference may be this many times what rounding does to the baseline itself.
+DRAWS = (1, -1, 1.5, -1.5)  # multiples of the jitter, tried while a difference stands
 CHAOS = 0.7  # Past this tolerance, only the size of a quantity can be compared.
 RETURNS, UPDATES, GRADIENTS = "returned values", "parameter updates", "gradients"
 
@@ -258,23 +259,38 @@ def judge(
         return {"same": None, "words": "unchecked: the steps return no numbers and train nothing"}
 
     own: dict[Key, Gap] = {}
-    if tolerance is None and any(gap.error > allowed(key[0]) for key, gap in gaps.items()):
-        with suppress(Mismatch):  # Then there is no yardstick, and the fixed tolerance stands.
-            own = _gaps(ours, disturbed(level.jitter))
+
+    def limit(key: Key) -> Gap:
+        error, size = (max(allowed(key[0]), ROOM * noise) for noise in own.get(key, (0, 0)))
+        # The noise in size can be near zero by chance; the noise in the error is steadier.
+        return Gap(error, max(size, error / (1 if key[0] == RETURNS else ROOM)))
+
+    def first_excess() -> Key | None:
+        return next((k for k, gap in gaps.items() if np.greater(gap, limit(k)).any()), None)
+
+    for factor in () if tolerance else DRAWS:
+        # One draw is a fair yardstick for many parameters, but not for a single loss.
+        if (key := first_excess()) is None or (own and key[0] != RETURNS):
+            break
+        with suppress(Mismatch):  # Then this draw is no yardstick.
+            for key, gap in _gaps(ours, disturbed(factor * level.jitter)).items():
+                own[key] = Gap(*np.maximum(gap, own.get(key, gap)).tolist())
+
+    if key := first_excess():
+        (quantity, step, place), gap, most = key, gaps[key], limit(key)
+        how, found, bound = (
+            ("", gap.error, most.error)
+            if gap.error > most.error
+            else (" in size", gap.size, most.size)
+        )
+        words = f"{f'{quantity} {place}'.strip()} differ{how} by {_share(found)} at step {step + 1}"
+        return {"same": False, "words": f"{words}; {level.name} allows {_share(bound)}"}
 
     worst: dict[str, float] = defaultdict(float)
     chaotic: dict[str, int] = {}
     for key, gap in gaps.items():
-        quantity, step, place = key
-        what = f"{quantity} {place}".strip()
-        limit = Gap(*(max(allowed(quantity), ROOM * noise) for noise in own.get(key, (0, 0))))
-        # One draw of the noise in size can be near zero by chance; the error is steadier.
-        size_limit = max(limit.size, limit.error / (ROOM if quantity != RETURNS else 1))
-        for found, most, how in ((gap.error, limit.error, ""), (gap.size, size_limit, " in size")):
-            if found > most:
-                words = f"{what} differ{how} by {_share(found)} at step {step + 1}"
-                return {"same": False, "words": f"{words}; {level.name} allows {_share(most)}"}
-        if tolerance is None and limit.error > CHAOS and gap.error > allowed(quantity):
+        quantity, step, _ = key
+        if limit(key).error > CHAOS and gap.error > allowed(quantity):
             chaotic.setdefault(quantity, step)
         elif quantity not in chaotic:
             worst[quantity] = max(worst[quantity], gap.error)
