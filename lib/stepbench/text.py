@@ -48,6 +48,10 @@ def ratio(value: float) -> str:
     return f"{value:.3f}x" if 0.9 < value < 1.1 else f"{digits(value)}x"
 
 
+def span(interval: tuple[float, float]) -> str:
+    return " to ".join(map(ratio, interval))
+
+
 def gain(speedup: float) -> str:
     size = max(speedup, 1 / speedup)
     places = 0 if size >= 9.95 else 1 if size >= 1.95 else 2

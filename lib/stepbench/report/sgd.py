@@ -60,7 +60,7 @@ def _setting(results: Comparisons) -> str:
 
 def _claim(result: Comparison) -> str:
     """What may be said of a candidate, after its name."""
-    spread = " to ".join(map(text.ratio, result.interval))
+    spread = text.span(result.interval)
     return {
         "different-results": f"gave different results ({result.check})",
         "inconclusive": f"cannot be told from {BEFORE} (speed-up {spread})",
@@ -77,7 +77,8 @@ def update_finding(update: Comparisons | None) -> str:
     if sound:
         best = max(sound, key=lambda name: update[name].speedup)
         words += (
-            f" The quickest is {best}, at {text.ratio(update[best].speedup)}; it takes "
+            f" The quickest is {best}, at {text.ratio(update[best].speedup)} "
+            f"({text.span(update[best].interval)}); it takes "
             f"{text.ratio(rows.seconds[best] / rows.seconds[FLOOR])} the time of the memory floor."
         )
     return words

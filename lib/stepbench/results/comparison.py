@@ -124,7 +124,7 @@ class Comparison:
     def summary(self) -> str:
         """The verdict in a sentence."""
         baseline, candidate = self.names
-        spread = f"speed-up {text.ratio(self.speedup)}, 95% interval {_span(self.interval)}"
+        spread = f"speed-up {text.ratio(self.speedup)}, 95% interval {text.span(self.interval)}"
         if self.verdict == "different-results":
             return f"{candidate} does not compute what {baseline} does, so its time says nothing."
         claim = {
@@ -142,7 +142,7 @@ class Comparison:
             word = change.verdict if self.same_results is not False else ""
             if change is self.memory:
                 word = {"faster": "less", "slower": "more"}.get(word, word)
-            return *values, text.ratio(change.ratio), _span(change.interval), word
+            return *values, text.ratio(change.ratio), text.span(change.interval), word
 
         phases = self.phases if len(self.phases) > 1 else {}
         return [
@@ -238,7 +238,7 @@ class Comparisons(dict[str, Comparison]):
                 text.seconds(c.step.baseline),
                 text.seconds(c.step.candidate),
                 text.ratio(c.speedup),
-                _span(c.interval),
+                text.span(c.interval),
                 c.verdict,
                 c.check,
             )
@@ -271,7 +271,3 @@ class Comparisons(dict[str, Comparison]):
 
     def _repr_html_(self) -> str:
         return text.html_table(*self._table())
-
-
-def _span(interval: tuple[float, float]) -> str:
-    return " to ".join(map(text.ratio, interval))
