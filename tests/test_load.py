@@ -89,6 +89,9 @@ def test_a_wrong_path_says_what_to_give(tmp_path):
         sb.load(tmp_path / "absent")
     with pytest.raises(sb.InputError, match="holds no results"):
         sb.load(tmp_path)
+    (tmp_path / "comparisons").mkdir()
+    with pytest.raises(sb.InputError, match="holds comparisons"):
+        sb.load(tmp_path)
 
 
 def test_text_in_the_csv_is_never_a_formula(tmp_path):

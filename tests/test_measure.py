@@ -99,6 +99,8 @@ def test_common_mistakes_name_their_remedy():
     lock = threading.Lock()
     with pytest.raises(sb.MeasurementError, match="lambda: step"):
         sb.measure(lambda: torch.ones(1))
+    with pytest.raises(sb.MeasurementError, match="without yield"):
+        sb.measure(lambda: lambda: (yield))
     with pytest.raises(sb.InputError, match="create that object inside"):
         sb.measure(lambda: lock.locked)
     for seconds in (0, -1, float("nan"), "2"):

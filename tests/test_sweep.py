@@ -105,10 +105,15 @@ def test_a_precision_or_device_that_did_not_take_effect_is_an_error():
         x = torch.ones(4)
         return lambda: x + x
 
-    grid = [{"precision": ["fp32", "half", "tf32"]}, {"device": "cuda:0"}]
+    grid = [{"precision": ["fp32", "half", "tf32", "BF16", torch.float16]}, {"device": "cuda:0"}]
     rows = sb.sweep(build, grid, seconds=0.01)
-    assert list(rows.status) == ["ok", "error", "error", "error"]
+    assert list(rows.status) == ["ok", *["error"] * 5]
     assert rows.reason[1:].str.contains("did not take effect").all()
+
+
+def test_a_parameter_never_poses_as_a_measurement():
+    rows = sb.sweep(lambda threads: print, {"threads": 640}, seconds=0.001)
+    assert rows.param_threads[0] == 640 > rows.threads[0]
 
 
 def test_awkward_parameters_stay_apart_and_stay_text(tmp_path):

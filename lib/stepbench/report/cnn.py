@@ -131,6 +131,8 @@ def _span(cases: pd.DataFrame, column: str, form: Any) -> str:
     least, most = _extremes(cases, column)
     if least.label == most.label:
         return f"{form(least[column])} ({least.label})"
+    if form(least[column]) == form(most[column]):
+        return f"{form(least[column])} in every case"
     return f"from {form(least[column])} ({least.label}) to {form(most[column])} ({most.label})"
 
 

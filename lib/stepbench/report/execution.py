@@ -102,6 +102,7 @@ def execute(source: Path, parameters: Mapping[str, Any], folder: Path, measure: 
                 log_output=False,
                 stderr_file=sys.stderr,
                 start_timeout=300,
+                shutdown_kernel="immediate",  # A graceful one can log a spurious interrupt.
                 # A measuring cell is bounded by the timeouts of its cases.
                 execution_timeout=None if measure else REPLAY_CELL_TIMEOUT,
             )

@@ -16,7 +16,7 @@ from stepbench.timing import stats
 from stepbench.timing.measurement import cautions
 
 # A parameter with one of these names fills that column.
-IDENTITY = ("workload", "model", "mode", "precision", "batch", "workers", "device", "threads")
+IDENTITY = ("workload", "model", "mode", "precision", "batch", "workers", "device")
 WHOLE = ("n", "ops")
 REAL = (
     *("median_s", "low_s", "high_s", "mean_s", "first_step_s", "throughput", "peak_memory"),
@@ -24,7 +24,7 @@ REAL = (
 )
 OUTCOME = (
     *("device_name", "status", "reason", *WHOLE, *REAL, "memory_kind", "dtype", "cautions"),
-    *("torch", "measured_at", "run", "file", "samples"),
+    *("threads", "torch", "measured_at", "run", "file", "samples"),
 )
 PHASE = "phase_{}_s"
 
@@ -103,6 +103,11 @@ def _files(path: Path) -> list[Path]:
         raise InputError(f"{path} does not exist; give a run's folder, such as reports/local-quick")
     own = path.glob("*.json") if path.resolve().name == "results" else ()
     found = sorted(f for f in (*own, *path.rglob("results/*.json")) if not f.name.startswith("."))
+    if not found and (path / "comparisons").is_dir():
+        raise InputError(
+            f"{path} holds comparisons and no cases; call `sb.compare` with the same `out` to "
+            f"read one"
+        )
     if not found:
         raise InputError(
             f"{path} holds no results/*.json; measure with `stepbench run --out` first"

@@ -1,5 +1,6 @@
 """One case from build to record fields. This runs in a worker."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -22,6 +23,8 @@ def build_step(build: Callable[..., Any], params: Mapping[str, Any]) -> Step:
             f"the workload returned {type(step).__name__}, not a step; pass a function that does "
             "the set-up and returns the function to time, such as `lambda: step`"
         )
+    if inspect.isgeneratorfunction(step) or inspect.iscoroutinefunction(step):
+        raise InputError("calling the step would not run its body; write it without yield or async")
     return step  # type: ignore[no-any-return]
 
 
@@ -38,9 +41,10 @@ def is_finite(result: Any) -> bool | None:
 
 def check_took_effect(params: Mapping[str, Any], ran: Mapping[str, Any]) -> None:
     """A case that is labelled with a precision or a device must have run in it."""
-    precision = str(params.get("precision"))
+    precision = str(params.get("precision")).lower().removeprefix("torch.")
     precision = names.ALIASES.get(precision, precision)
-    if precision in names.PRECISIONS and ran["dtype"] not in (None, names.PRECISIONS[precision]):
+    dtype = names.PRECISIONS.get(precision, precision)
+    if dtype in names.PRECISIONS.values() and ran["dtype"] not in (None, dtype):
         raise StepbenchError(
             f"precision {precision} did not take effect: the step computed in {ran['dtype']}"
         )
