@@ -128,6 +128,10 @@ def test_sides_that_would_swap_are_kept_apart():
 
     assert rounds.fit_together([side(3), side(4)])
     assert not rounds.fit_together([side(5), side(4)])
+    # Devices that one side fills alone must not hide the one that both need.
+    alone = {f"cuda:{index}": 10 for index in range(1, 64)}
+    greedy = {field: values | alone for field, values in side(5).items()}
+    assert not rounds.fit_together([greedy, side(4)])
 
 
 def sleeper(seconds=0.001, value=1.0):

@@ -47,10 +47,9 @@ def fit_together(sides: Sequence[Mapping[str, Any]]) -> bool:
     """Judged beforehand, since WSL and macOS swap instead of failing."""
     for device in {device for side in sides for device in side["needs"]}:
         users = [side for side in sides if device in side["needs"]]
-        if sum(side["needs"][device] for side in users) > 0.8 * min(
-            side["room"][device] for side in users
-        ):
-            return len(users) == 1
+        needs = sum(side["needs"][device] for side in users)
+        if len(users) > 1 and needs > 0.8 * min(side["room"][device] for side in users):
+            return False
     return True
 
 
