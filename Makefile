@@ -21,7 +21,7 @@ endif
 
 # Variables count only on the command line, since a shell may have its own BATCH or OUT, and they
 # reach stepbench as quoted text.
-OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE MNIST SECONDS TIMEOUT OUT FRESH ONLY
+OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 quote = '$(subst ','\'',$1)'
 flag = $(if $(call given,$2),--$1=$(call quote,$(call given,$2)))
@@ -37,6 +37,7 @@ help:
 	@echo '                [PROFILE=smoke|quick|full] [STUDIES="cnn sgd"] [DEVICES="cuda:0 cuda:1"]'
 	@echo '                [PRECISIONS="fp32 fp16"] [MODELS="resnet50 vgg16"] [MODES="infer train"]'
 	@echo '                [BATCH="1 12"] [SIZE=224] [MNIST=sample|download|dir]'
+	@echo '                [MOLECULES=file] [READING="energy_unit=kcal/mol gradients=yes"]'
 	@echo '                [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
 	@echo 'make validate   replay reports under strict nbval [OUT=dir]'
 	@echo 'make render     rebuild a report from its stored results [OUT=dir]'
@@ -64,6 +65,7 @@ report: $(READY)
 	@$(PY) -m stepbench report $(call flag,study,STUDIES) $(call flag,profile,PROFILE) \
 		$(call flag,device,DEVICES) $(call flag,precision,PRECISIONS) $(call flag,model,MODELS) \
 		$(call flag,mode,MODES) $(call flag,batch,BATCH) $(call flag,size,SIZE) $(call flag,mnist,MNIST) \
+		$(call flag,molecules,MOLECULES) $(call flag,reading,READING) \
 		$(call flag,seconds,SECONDS) $(call flag,timeout,TIMEOUT) $(call flag,out,OUT) \
 		$(if $(filter-out 0 no false,$(call given,FRESH)),--fresh)
 

@@ -8,11 +8,13 @@ dependencies:
   - pytorch>=2.9,<2.15
   - torchvision>=0.24,<0.30
   - cloudpickle>=3
+  - h5py>=3.10
   - ipykernel>=6.29
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - nbconvert>=7.16
   - nbval>=0.11
+  - numba>=0.61
   - numpy>=1.26
   - pandas>=2.2
   - papermill>=2.6

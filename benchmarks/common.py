@@ -1,11 +1,14 @@
 """What the benchmarks share."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from typing import NamedTuple
+
+from stepbench import StepbenchError
 
 
 class Result(NamedTuple):
@@ -21,13 +24,25 @@ def elapsed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def stepbench(*words: str) -> None:
+def stepbench(*words: str, **variables: str) -> None:
     command = [sys.executable, "-m", "stepbench", *words]
-    subprocess.run(command, check=True, capture_output=True)
+    subprocess.run(command, check=True, capture_output=True, env=os.environ | variables)
+
+
+def install(peer: str, *needs: str) -> None:
+    """A peer goes in without its own requirements, which could replace torch, and then `needs`."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    for arguments in (["--no-deps", peer], needs):
+        done = subprocess.run([*pip, *arguments], capture_output=True, text=True)
+        if done.returncode:
+            raise StepbenchError(f"pip could not install {arguments[-1]}:\n{done.stderr[-600:]}")
 
 
 def study_time(study: str, minutes: float) -> Result:
+    """With empty caches, so that kernels are compiled too."""
     with tempfile.TemporaryDirectory() as folder:
-        seconds = elapsed(lambda: stepbench("report", "--study", study, "--out", folder))
+        caches = {"NUMBA_CACHE_DIR": f"{folder}/numba", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        words = "report", "--study", study, "--out", f"{folder}/run"
+        seconds = elapsed(lambda: stepbench(*words, **caches))
     what = f"`make report STUDIES={study}`"
     return Result(what, f"under {minutes * 60:.0f} s", f"{seconds:.0f} s", seconds < minutes * 60)

@@ -3,12 +3,13 @@
 import argparse
 import sys
 
+import forces
 import harness
 import verdicts
 from stepbench import InputError
 from stepbench.errors import choose
 
-BENCHMARKS = harness.BENCHMARKS | verdicts.BENCHMARKS
+BENCHMARKS = harness.BENCHMARKS | verdicts.BENCHMARKS | forces.BENCHMARKS
 
 
 def main() -> int:

@@ -9,6 +9,7 @@ from pytest import approx
 import stepbench as sb
 from stepbench import names
 from stepbench.workloads import cnn, sgd
+from stepbench.workloads.ani import aev, read_molecules
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE is None, reason="needs a GPU")]
@@ -53,3 +54,20 @@ def test_compare_checks_and_times_on_the_device():
 def test_running_out_of_device_memory_is_a_row():
     rows = sb.sweep(lambda: torch.empty(2**42, device=DEVICE).zero_, {})
     assert list(rows.status) == ["oom"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_fused_aev_matches_the_reference_or_is_unsupported(dtype):
+    data = read_molecules(limit=300)
+    if DEVICE.type != "cuda":
+        with pytest.raises(sb.Unsupported):
+            aev(data.species, torch.tensor(data.coordinates, device=DEVICE))
+        return
+    found = []
+    for backend in ("reference", "fused"):
+        x = torch.tensor(data.coordinates, dtype=dtype, device=DEVICE, requires_grad=True)
+        value = aev(data.species, x, backend)
+        (pulled,) = torch.autograd.grad(value.sin().sum(), x, create_graph=True)
+        found.append([value, pulled, *torch.autograd.grad(pulled.sin().sum(), x)])
+    for theirs, ours in zip(*found, strict=True):
+        assert (ours - theirs).norm() < 1000 * torch.finfo(dtype).eps * theirs.norm()

@@ -29,11 +29,19 @@ def _numbers(value: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"{value!r} is not a list of whole numbers") from None
 
 
+def _settings(value: str) -> dict[str, Any]:
+    truths = {"yes": True, "true": True, "no": False, "false": False}
+    pairs = [word.partition("=") for word in _words(value)]
+    if not all(name and given for name, _, given in pairs):
+        raise argparse.ArgumentTypeError(f"{value!r} is not a list of name=value")
+    return {n: int(v) if v.isdecimal() else truths.get(v.lower(), v) for n, _, v in pairs}
+
+
 def _add_case_options(parser: argparse.ArgumentParser, defaults: dict[str, str]) -> None:
     for flag, kind, meaning in (
         ("mode", _words, ", ".join(names.MODES)),
         ("precision", _words, ", ".join(names.PRECISIONS)),
-        ("batch", _numbers, "images a step"),
+        ("batch", _numbers, "samples a step"),
         ("size", _numbers, "image side in pixels"),
         ("device", _words, "cpu, cuda:N, mps or auto"),
     ):
@@ -69,6 +77,7 @@ def _report(args: argparse.Namespace) -> int:
 
     options = {"models": args.model, "modes": args.mode, "batch": args.batch, "size": args.size}
     options |= {"seconds": args.seconds, "timeout": args.timeout, "mnist": args.mnist}
+    options |= {"molecules": args.molecules, "reading": args.reading}
     pages = studies.plan(args.study, args.profile, args.device, args.precision, options)
     out = args.out or Path("reports", f"local-{args.profile}")
     return _finish(out, building.report(out, pages, fresh=args.fresh))
@@ -141,6 +150,12 @@ def _parser() -> tuple[_Parser, dict[str, Any]]:
     )
     report.add_argument(
         "--mnist", help="sample, download or a folder of IDX files (default: the profile's)"
+    )
+    report.add_argument(
+        "--molecules", help="an HDF5, extended XYZ or npz file (default: the shipped set)"
+    )
+    report.add_argument(
+        "--reading", type=_settings, help='how to read it: "energy_unit=kcal/mol gradients=yes"'
     )
     _add_case_options(report, {"device": "the best"})
 

@@ -1,7 +1,7 @@
 """A notebook's handle on its run: measure and store, or replay what is stored."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,7 +104,22 @@ class Run:
             self._note(part, "series", [(path.name, kept.reused)])
         return self.series(part)
 
+    def compute(
+        self, part: str, function: Callable[[], Mapping[str, Any]], timeout: float | None = None
+    ) -> dict[str, Any] | None:
+        """What `function` returns in a fresh process: a dict of numbers, texts and lists."""
+        self.follow(part, lambda: function, 1, timeout)
+        return self.values(part)
+
     # Reading what was asked for
+
+    def devices(self, study: str) -> list[str]:
+        """For a study whose parts name the device second."""
+        return list(dict.fromkeys(entry.part.split()[1] for entry in self.entries(study)))
+
+    def values(self, part: str) -> dict[str, Any] | None:
+        kept = self._kept(part)
+        return dict(kept["steps"][0]["values"]) if kept["status"] == "ok" else None
 
     def cases(self, study: str | None = None) -> pd.DataFrame:
         """The cases of one study's sweeps, or of all."""

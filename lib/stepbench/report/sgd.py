@@ -9,8 +9,9 @@ from matplotlib.ticker import MaxNLocator
 
 from stepbench import places, text
 from stepbench.report import figures
+from stepbench.report.claims import claim
 from stepbench.report.run import Run
-from stepbench.results.comparison import Comparison, Comparisons
+from stepbench.results.comparison import Comparisons
 from stepbench.results.frame import PHASE, phases_of
 
 BEFORE, AFTER, FLOOR = "temporaries", "in-place", "memory floor"
@@ -58,22 +59,12 @@ def _setting(results: Comparisons) -> str:
     return ", ".join(form.format(params[name]) for name, form in forms.items() if name in params)
 
 
-def _claim(result: Comparison) -> str:
-    """What may be said of a candidate, after its name."""
-    spread = text.span(result.interval)
-    return {
-        "different-results": f"gave different results ({result.check})",
-        "inconclusive": f"cannot be told from {BEFORE} (speed-up {spread})",
-        "same": f"takes the same time as {BEFORE} (speed-up {spread})",
-    }.get(result.verdict, f"is {text.gain(result.speedup)} than {BEFORE} (speed-up {spread})")
-
-
 def update_finding(update: Comparisons | None) -> str:
     if update is None:
         return ""
     rows = update_table(update)
     sound = [name for name, each in update.items() if each.same_results]
-    words = f"For the SGD update alone ({_setting(update)}), {AFTER} {_claim(update[AFTER])}."
+    words = f"For the SGD update alone ({_setting(update)}), {AFTER} {claim(update[AFTER])}."
     if sound:
         best = max(sound, key=lambda name: update[name].speedup)
         words += (
@@ -139,7 +130,7 @@ def step_finding(whole: Comparisons | None) -> str:
     if whole is None:
         return ""
     result = whole[AFTER]
-    words = f"In the whole training step ({_setting(whole)}), {AFTER} {_claim(result)}."
+    words = f"In the whole training step ({_setting(whole)}), {AFTER} {claim(result)}."
     if result.same_results is False:
         return words
     update = result.phases["optimizer"]
@@ -264,7 +255,7 @@ def update_speedups(update: Comparisons | None) -> Figure | None:
 
 
 def devices(run: Run) -> list[str]:
-    return list(dict.fromkeys(entry.part.split()[1] for entry in run.entries("sgd")))
+    return run.devices("sgd")
 
 
 def findings(run: Run, device: str) -> list[str]:

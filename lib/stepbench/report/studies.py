@@ -7,14 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from stepbench import names, places
-from stepbench.errors import InputError, choose, duration
+from stepbench.errors import InputError, choose, duration, whole_number
 from stepbench.results.record import slug
 from stepbench.timing import machine, worker
 from stepbench.workloads import digits
 
-NOTEBOOKS = {"cnn": "01_cnn.ipynb", "sgd": "03_sgd.ipynb"}
+NOTEBOOKS = {"cnn": "01_cnn.ipynb", "sgd": "03_sgd.ipynb", "ani": "04_ani.ipynb"}
 # The options that each study's notebook takes, beside `seconds` and `timeout`.
-OPTIONS = {"cnn": ("models", "modes", "batch", "size"), "sgd": ("mnist",)}
+OPTIONS = {
+    "cnn": ("models", "modes", "batch", "size"),
+    "sgd": ("mnist",),
+    "ani": ("molecules", "reading", "batch"),
+}
+READING = ("limit", "seed", "key", "energy_unit", "length_unit", "force_unit", "gradients")
 SUMMARY = "summary.ipynb"
 
 
@@ -51,6 +56,21 @@ def _check_cnn_options(options: Mapping[str, Any]) -> None:
     sweeping.plan(cnn.build, grid | {"device": "cpu"}, "cnn")
 
 
+def _check_ani_options(options: dict[str, Any]) -> None:
+    if not options.keys() & {"molecules", "reading"}:
+        return
+    from stepbench.workloads.ani import read_molecules, training
+
+    if "molecules" in options:
+        options["molecules"] = os.path.abspath(os.path.expanduser(options["molecules"]))
+    reading = options.get("reading", {})
+    for name in reading:
+        choose("reading option", name, READING)
+    whole_number("limit", reading.get("limit", 1), 10**8)
+    some = read_molecules(options.get("molecules"), **reading | {"limit": 100, "quiet": True})
+    training.survey(some)
+
+
 def plan(
     studies: Sequence[str] | None,
     profile: str,
@@ -74,7 +94,12 @@ def plan(
                 f"{name} has no effect on the study {' or '.join(studies)}; leave it out"
             )
     worker.start_server()  # It imports torch while the options are checked.
-    _check_cnn_options(options)
+    if "cnn" in studies:
+        _check_cnn_options(options)
+    elif "batch" in options:
+        options["batch"] = [whole_number("batch", size, 100_000) for size in options["batch"]]
+    if "ani" in studies:
+        _check_ani_options(options)
     if options.get("mnist") not in (None, "sample", "download"):
         options["mnist"] = os.path.abspath(os.path.expanduser(options["mnist"]))
         digits.read(options["mnist"])
@@ -82,6 +107,8 @@ def plan(
     pages = []
     for study in (study for study in NOTEBOOKS if study in studies):
         own = shared | {name: options[name] for name in OPTIONS[study] if name in options}
+        if study == "ani" and "cnn" in studies:
+            own.pop("batch", None)  # It counts images then.
         for device in dict.fromkeys(map(machine.device, devices or ["auto"])):
             settings = [{"device": device}]
             if study == "cnn":

@@ -122,6 +122,14 @@ def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any
     }
 
 
+def _storable(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_storable(item) for item in value]
+    if isinstance(value, str):
+        return value
+    return float(value) if math.isfinite(value) else None
+
+
 def follow(payload: bytes, steps: int, wait: bool, named_files: list[str]) -> dict[str, Any]:
     """Time each of the first `steps` steps, with no warm-up, and keep the numbers it returns."""
     clock, taken = Clock(devices.in_use), []
@@ -132,7 +140,6 @@ def follow(payload: bytes, steps: int, wait: bool, named_files: list[str]) -> di
         for _ in range(steps):
             sample = clock.sample(step) if wait else clock.unsynchronised(step)
             returned = clock.result if isinstance(clock.result, dict) else {}
-            numbers = {name: float(value) for name, value in returned.items()}
-            values = {name: n if math.isfinite(n) else None for name, n in numbers.items()}
+            values = {name: _storable(value) for name, value in returned.items()}
             taken.append({**sample._asdict(), "values": values})
     return {"steps": taken, "inputs": inputs.stamps()}

@@ -2,7 +2,8 @@
 
 import platform
 import time
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
@@ -29,7 +30,9 @@ def _devices() -> dict[str, dict[str, Any]]:
 def describe() -> dict[str, Any]:
     found = _devices()
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: version(name) for name in ("torchvision", "numpy")}
+    versions |= {name: version(name) for name in ("torchvision", "numpy", "scipy", "numba")}
+    with suppress(PackageNotFoundError):
+        versions |= {"triton": version("triton")} if "cuda:0" in found else {}
     if "cuda:0" in found and torch.version.hip:
         versions |= {"rocm": torch.version.hip, "miopen": str(torch.backends.cudnn.version())}
     elif "cuda:0" in found:

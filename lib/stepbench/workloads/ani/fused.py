@@ -1,0 +1,143 @@
+"""The fused AEV as autograd sees it: each derivative is one pass of a kernel."""
+
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepbench.errors import StepbenchError, Unsupported
+from stepbench.workloads.ani import definition as d
+from stepbench.workloads.ani import reference
+
+# run(which pass, species, rows, x, g, v, out) fills `out`, and says whether two atoms coincide.
+Kernel = Callable[[int, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], bool]
+
+
+class Atoms(NamedTuple):
+    """What stays fixed while the coordinates are differentiated."""
+
+    species: Tensor
+    rows: Tensor
+    size: int
+    kernel: Kernel
+
+    def run(
+        self, which: int, x: Tensor, g: Tensor | None = None, v: Tensor | None = None
+    ) -> Tensor:
+        out = x.new_empty((self.size, d.FEATURES) if which in (d.FORWARD, d.PUSH) else x.shape)
+        given = ((x if t is None else t).detach().contiguous() for t in (x, g, v))
+        if out.numel() and self.kernel(which, self.species, self.rows, *given, out):  # type: ignore[call-arg]
+            raise FloatingPointError
+        return out
+
+
+class _Edge(torch.autograd.Function):
+    """The dependence of a value on one source.
+
+    A node computes the gradients of all its inputs that have any, whether or not this backward
+    pass wants them. With a node for each input, the engine skips those that it does not need.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, value: Any, rule: Any, needs: Any) -> Any:
+        ctx.rule = rule
+        ctx.save_for_backward(*needs)
+        return value()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.rule(grad, *ctx.saved_tensors), None, None, None
+
+
+def _also(value: Tensor, source: Tensor, rule: Any, *needs: Tensor) -> Tensor:
+    if not (torch.is_grad_enabled() and source.requires_grad):
+        return value
+    zero: Tensor = _Edge.apply(source, lambda: value.new_zeros(()).expand_as(value), rule, needs)
+    return value + zero
+
+
+def _pull(atoms: Atoms, g: Tensor, x: Tensor) -> Tensor:
+    value = _Edge.apply(g, lambda: atoms.run(d.PULL, x, g), lambda v, x: _push(atoms, v, x), (x,))
+    return _also(value, x, lambda v, g, x: _curve(atoms, g, v, x), g, x)
+
+
+def _push(atoms: Atoms, v: Tensor, x: Tensor) -> Tensor:
+    value = _Edge.apply(v, lambda: atoms.run(d.PUSH, x, v=v), lambda g, x: _pull(atoms, g, x), (x,))
+    return _also(value, x, lambda g, v, x: _curve(atoms, g, v, x), v, x)
+
+
+def _curve(atoms: Atoms, g: Tensor, v: Tensor, x: Tensor) -> Tensor:
+    value = _Edge.apply(
+        v, lambda: atoms.run(d.CURVE, x, g, v), lambda w, g, x: _curve(atoms, g, w, x), (g, x)
+    )
+    return _also(_also(value, g, _too_deep), x, _too_deep)
+
+
+def _too_deep(grad: Tensor) -> None:
+    raise Unsupported('the fused AEV has two derivatives; for a third, use backend="reference"')
+
+
+def apply(atoms: Atoms, x: Tensor) -> Tensor:
+    value: Tensor = _Edge.apply(
+        x, lambda: atoms.run(d.FORWARD, x), lambda g, x: _pull(atoms, g, x), (x,)
+    )
+    return value
+
+
+def self_check(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, lattice: Sequence[int] = (4, 3, 3)
+) -> None:
+    """Hold every pass of a kernel against the reference, which runs on the CPU in float64.
+
+    The atoms, some of them padding, sit on a shaken lattice and fill several of a kernel's blocks.
+    """
+    draw, count = torch.Generator().manual_seed(0), math.prod(lattice)
+    with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
+        shapes = (1, count, 3), (count, d.FEATURES), (1, count, 3)
+        x, g, v = (torch.randn(shape, generator=draw, dtype=torch.float64) for shape in shapes)
+        x = (0.2 * x + 1.9 * torch.cartesian_prod(*map(torch.arange, lattice))).to(dtype).double()
+        rows = torch.arange(count)[None]
+        species = rows * 3 % 5 - 1
+        value = reference.features(species, x.requires_grad_(), rows, count)
+        (pulled,) = torch.autograd.grad(value, x, g.requires_grad_(), create_graph=True)
+        expected = value, pulled, *torch.autograd.grad(pulled, (g, x), v)
+
+    atoms = Atoms(species.to(device), rows.to(device), count, kernel)
+    given = [t.to(device, dtype) for t in (x, g, v)]
+    names = "forward", "backward", "double backward", "second derivative"
+    for which, (name, right) in enumerate(zip(names, expected, strict=True)):
+        gap = (atoms.run(which, *given).cpu() - right.detach()).abs().max()
+        error = float(gap / right.detach().abs().max())
+        if not error < (1e-11 if dtype == torch.float64 else 1e-4):
+            raise StepbenchError(
+                f"the fused AEV's {name} is wrong on {device} in {dtype} (off by {error:.1e} of "
+                'its size); use backend="reference", and report this with your Triton version'
+            )
+
+
+@cache
+def _kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
+    if device.type == "cpu":
+        from stepbench.workloads.ani import cpu
+
+        return cpu.run
+    if device.type != "cuda":
+        raise Unsupported(f'there is no fused AEV for {device.type}; use backend="reference"')
+    if importlib.util.find_spec("triton") is None:
+        raise Unsupported('the fused AEV needs Triton on a GPU; install it, or use "reference"')
+    from stepbench.workloads.ani import gpu
+
+    self_check(gpu.run, device, dtype)
+    return gpu.run
+
+
+def features(species: Tensor, coordinates: Tensor, rows: Tensor, size: int) -> Tensor:
+    """As `reference.features`. A padding atom's row is zeroed, unless it is negative."""
+    kernel = _kernel(coordinates.device, coordinates.dtype)
+    # The species are copied since a kernel indexes with them, after the caller may have moved on.
+    fixed = species.clone(memory_format=torch.contiguous_format)
+    return apply(Atoms(fixed, rows, size, kernel), coordinates)

@@ -1,0 +1,170 @@
+"""Molecule files of arrays: the HDF5 layouts of the ANI data sets, and padded NumPy archives."""
+
+import zipfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepbench.errors import InputError
+from stepbench.workloads.ani import definition as d
+
+FORMATS = "HDF5, npz and extended XYZ"
+OTHER = 255  # stands for the atomic number of any element that ANI-1x does not know
+SPECIES = ("species", "atomic_numbers", "numbers")
+ENERGIES = ("wb97x_dz.energy", "energies", "energy")
+CELLS = ("cell", "cells", "lattice", "box")
+COMP6_MARKS = {"hirdipole", "spindensities", "lot"}
+LARGEST_ARCHIVE = 16 * 2**30
+
+
+class Raw(NamedTuple):
+    """Conformers of one width, as the file has them. Padding has the atomic number 0."""
+
+    numbers: np.ndarray
+    coordinates: np.ndarray
+    energies: np.ndarray
+    forces: np.ndarray | None
+
+
+class Block(NamedTuple):
+    """Conformers that are read only when they are fetched, by their sorted places in the block."""
+
+    size: int
+    atoms: int
+    fetch: Callable[[np.ndarray], Raw]
+    energy_unit: str = "hartree"
+    gradients: bool = False
+
+
+def join(parts: Sequence[Raw]) -> Raw:
+    """One padded set. Where only some have forces, the others' are NaN."""
+    size, width = sum(len(p.numbers) for p in parts), max(p.numbers.shape[1] for p in parts)
+    dtype = np.result_type(np.float32, *{part.coordinates.dtype for part in parts})
+    numbers, coordinates = np.zeros((size, width), np.uint8), np.zeros((size, width, 3), dtype)
+    forces = np.zeros((size, width, 3), dtype) if any(p.forces is not None for p in parts) else None
+    start = 0
+    for part in parts:
+        place = slice(start, start := start + len(part.numbers)), slice(part.numbers.shape[1])
+        numbers[place], coordinates[place] = part.numbers, part.coordinates
+        if forces is not None:
+            forces[place] = np.nan if part.forces is None else part.forces
+    return Raw(numbers, coordinates, np.concatenate([p.energies for p in parts]), forces)
+
+
+def atomic_number(symbol: str) -> int:
+    if symbol.isdecimal():
+        return min(int(symbol), OTHER)
+    return dict(zip(d.ELEMENTS, d.ATOMIC_NUMBERS, strict=True)).get(symbol.capitalize(), OTHER)
+
+
+def forces_keys(energy_key: str) -> list[str]:
+    """Forces must be of the same level of theory as the energies."""
+    stem = energy_key.replace("energies", "energy")
+    return [stem.replace("energy", word) for word in ("forces", "force") if "energy" in stem]
+
+
+def refuse_periodic(where: str) -> InputError:
+    return InputError(
+        f"{where} has a periodic cell, and the AEV here is for molecules in vacuum; use a file "
+        'without one, or set pbc="F F F" if the cell is only a box to draw'
+    )
+
+
+def _numbers(species: np.ndarray) -> np.ndarray:
+    if species.dtype.kind in "iuf":
+        return np.where(
+            species == species.round(), species.astype(float).clip(0, OTHER), OTHER
+        ).astype(int)
+    symbols, places = np.unique(species.astype("S"), return_inverse=True)
+    known = [atomic_number(s.decode("latin-1").strip()) if s else 0 for s in symbols]
+    return np.array(known, int)[places].reshape(species.shape)
+
+
+def _fetch(group: Any, keys: list[str], places: np.ndarray) -> Raw:
+    species, *arrays = (group[key] for key in keys)
+    # Runs of nearby rows are read as slices, which h5py does far faster than lists of rows.
+    breaks = np.flatnonzero(np.diff(places) > 16) + 1
+
+    def rows(array: Any) -> np.ndarray:
+        runs = np.split(places, breaks)
+        return np.concatenate([array[run[0] : run[-1] + 1][run - run[0]] for run in runs])
+
+    coordinates, energies, *forces = map(rows, arrays)
+    numbers = _numbers(rows(species) if species.ndim == 2 else species[()])
+    numbers = np.broadcast_to(numbers, coordinates.shape[:2])
+    return Raw(numbers, coordinates, energies.reshape(-1), forces[0] if forces else None)
+
+
+def _block(group: Any, where: str, key: str | None) -> Block:
+    names = list(group)
+    if (
+        np.any(group["pbc"][()])
+        if "pbc" in names
+        else any(n in names and np.any(group[n][:1]) for n in CELLS)
+    ):
+        raise refuse_periodic(where)
+    keys = ["coordinates"]
+    for what, choices in (("elements", SPECIES), ("energies", [key] if key else ENERGIES)):
+        if not (found := [name for name in choices if name in names]):
+            remedy = "; name them with key=" if what == "energies" else ""
+            raise InputError(
+                f"{where} has no {what} ({' or '.join(choices)}), only {', '.join(names)}{remedy}"
+            )
+        keys.insert(0 if what == "elements" else 2, found[0])
+    keys += [name for name in forces_keys(keys[2]) if name in names][:1]
+    species, shape, energies, *forces = (tuple(group[name].shape) for name in keys)
+    if (
+        shape[2:] != (3,)
+        or species not in (shape[1:2], shape[:2])
+        or energies not in (shape[:1], (*shape[:1], 1))
+        or forces not in ([], [shape])
+        or any(group[name].dtype.kind not in "iuf" for name in keys[1:])
+    ):
+        found = [f"{name} {group[name].shape}" for name in keys]
+        raise InputError(
+            f"{where} has {', '.join(found)}; coordinates and forces must be numbers of the shape "
+            "(conformers, atoms, 3), with an energy for each conformer and an element for each atom"
+        )
+    comp6 = keys[2] == "energies" and bool(COMP6_MARKS.intersection(names))
+    return Block(shape[0], shape[1], partial(_fetch, group, keys), gradients=comp6)
+
+
+@contextmanager
+def hdf5(path: Path, key: str | None) -> Iterator[list[Block]]:
+    import h5py
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            groups = [file]
+            file.visititems(
+                lambda _, item: groups.append(item) if isinstance(item, h5py.Group) else None
+            )
+            yield [
+                _block(group, f"{path.name}, group {group.name},", key)
+                for group in groups
+                if "coordinates" in group
+            ]
+    except (OSError, KeyError, RuntimeError) as error:
+        raise InputError(f"{path.name} is damaged or incomplete ({error}); copy it again") from None
+
+
+@contextmanager
+def npz(path: Path, key: str | None) -> Iterator[list[Block]]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            if sum(member.file_size for member in archive.zip.infolist()) > LARGEST_ARCHIVE:
+                raise ValueError("it unpacks to more than 16 GiB")
+            wanted = {"coordinates", "pbc", key, *SPECIES, *ENERGIES, *CELLS}
+            wanted.update(*(forces_keys(name) for name in (*ENERGIES, key or "")))
+            arrays: Mapping[str, Any] = {n: archive[n] if n in wanted else None for n in archive}
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path.name} cannot be read ({error}); save it again as HDF5") from None
+    species = arrays.get("species")
+    if species is not None and species.dtype.kind in "iu" and species.max(initial=0) <= 3:
+        indices = np.array([0, *d.ATOMIC_NUMBERS])[species.astype(int).clip(-1) + 1]
+        arrays = {**arrays, "species": indices}
+    yield [_block(arrays, path.name, key)] if "coordinates" in arrays else []

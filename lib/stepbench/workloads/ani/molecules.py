@@ -1,0 +1,250 @@
+"""`read_molecules`: a file's usable conformers, in one set of units."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from stepbench import places, text
+from stepbench.errors import InputError, choose, whole_number
+from stepbench.workloads.ani import definition as d
+from stepbench.workloads.ani import layouts, xyz
+from stepbench.workloads.ani.layouts import Block, Raw
+
+KCAL_PER_MOL = 627.5094740631  # in a Hartree; this and the next are CODATA 2018's
+PER_HARTREE = {
+    "hartree": 1.0,
+    "ev": 27.211386245988,
+    "kcal/mol": KCAL_PER_MOL,
+    "kj/mol": 4.184 * KCAL_PER_MOL,
+}
+ANGSTROMS = {"angstrom": 1.0, "bohr": 0.529177210903, "nm": 10.0}
+MOST_SLOTS = 400_000_000  # conformers x the widest one's atoms; all of ANI-1x is about 3e8
+CHUNK = 4096
+NO_FORCES = "missing forces"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Molecules:
+    """Padded NumPy arrays, a row for each conformer."""
+
+    species: np.ndarray  # H, C, N, O are 0 to 3, and padding is -1
+    coordinates: np.ndarray  # Å
+    energies: np.ndarray  # Hartree, float64
+    forces: np.ndarray | None  # Hartree/Å; None if the file has none
+    in_file: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)  # reason -> conformers
+    cautions: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.species)
+
+    def take(self, rows: np.ndarray) -> "Molecules":
+        forces = None if self.forces is None else self.forces[rows]
+        return Molecules(self.species[rows], self.coordinates[rows], self.energies[rows], forces)
+
+    def __repr__(self) -> str:
+        words = f"{text.count(len(self), 'conformer')} of up to {self.species.shape[1]} atoms"
+        words += f", of {self.in_file:,} in the file" * (self.in_file > len(self))
+        words += ", without forces" * (self.forces is None)
+        return "; ".join(filter(None, [words, _skips(self.skipped), *self.cautions]))
+
+
+def _skips(skipped: dict[str, int]) -> str:
+    reasons = [f"{count:,} for {reason}" for reason, count in skipped.items()]
+    return f"skipped {text.listed(reasons)}" if reasons else ""
+
+
+def _coincide(coordinates: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """Atoms that coincide also do so along a slanted line, which leaves few conformers to check."""
+    along = np.where(real, np.nan_to_num(coordinates) @ [0.48, 0.6, 0.64], np.nan)
+    found = np.asarray((np.diff(np.sort(along)) < d.COINCIDENT).any(1))
+    for row in np.flatnonzero(found):
+        found[row] = bool(KDTree(coordinates[row, real[row]]).query_pairs(d.COINCIDENT))
+    return found
+
+
+def _usable(raw: Raw, skipped: Counter[str]) -> Raw:
+    real = raw.numbers > 0
+    coordinates = np.where(real[..., None], raw.coordinates, 0)
+    forces = None if raw.forces is None else np.where(real[..., None], raw.forces, 0)
+    placed = np.asarray(np.isfinite(coordinates).all((1, 2)))
+    faults = {
+        "elements beyond H, C, N and O": ~np.isin(raw.numbers, (0, *d.ATOMIC_NUMBERS)).all(1),
+        "having no atoms": ~real.any(1),
+        "missing coordinates": ~placed,
+        "a missing energy": ~np.isfinite(raw.energies),
+        NO_FORCES: np.zeros_like(placed) if forces is None else ~np.isfinite(forces).all((1, 2)),
+        "coincident atoms": _coincide(coordinates, real & placed[:, None]),
+    }
+    keep = np.ones(len(real), bool)
+    for reason, faulty in faults.items():
+        skipped[reason] += int((keep & faulty).sum())
+        keep &= ~faulty
+    kept = None if forces is None else forces[keep]
+    return Raw(raw.numbers[keep], coordinates[keep], raw.energies[keep], kept)
+
+
+def _doubts(molecules: Molecules) -> tuple[str, ...]:
+    """A bond to hydrogen is about 1 Å long, and its stiffness is 1 to 2 Hartree/Å²."""
+    if molecules.species.shape[1] > 500:
+        return ()
+    some = molecules.take(np.arange(len(molecules))[:: 1 + len(molecules) // 300])
+    lengths, pulls, partners = [], [], []
+    for row, (kinds, x) in enumerate(zip(some.species, some.coordinates, strict=True)):
+        if (kinds == 0).any() and (kinds > 0).any():
+            r, nearest = KDTree(x[kinds > 0]).query(x[kinds == 0])
+            outward = (x[kinds == 0] - x[kinds > 0][nearest]) / r[:, None]
+            lengths += list(r)
+            partners += list(kinds[kinds > 0][nearest])
+            if some.forces is not None:
+                pulls += list((some.forces[row, kinds == 0] * outward).sum(1))
+    if lengths and not 0.8 < np.median(lengths) < 1.4:
+        return (f"bonds to hydrogen are {np.median(lengths):.2f} Å long, so check length_unit",)
+    if len(pulls) < 30:
+        return ()
+    r, pull, partner = np.array(lengths), np.array(pulls), np.array(partners)
+    bonded = (r < 1.3) & (partner == np.bincount(partner).argmax())
+    r, pull = r[bonded], pull[bonded]
+    if len(r) < 20 or not r.std() * pull.std() or abs(np.corrcoef(r, pull)[0, 1]) < 0.5:
+        return ()
+    stiffness = -np.polyfit(r, pull, 1)[0]
+    return tuple(
+        doubt
+        for doubt, holds in {
+            "the forces push stretched bonds further apart, so check gradients": stiffness < 0,
+            f"bonds to hydrogen have a stiffness of {abs(stiffness):.2g} Hartree/Å², so check "
+            "energy_unit and force_unit": not 0.2 < abs(stiffness) < 8,
+        }.items()
+        if holds
+    )
+
+
+def _unit(kind: str, name: str, known: dict[str, float]) -> float:
+    spelled = str(name).lower().strip()
+    spelled = {"å": "angstrom", "a": "angstrom", "ha": "hartree"}.get(spelled, spelled)
+    return known[choose(kind, spelled, known)]
+
+
+def read_molecules(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    limit: int | None = None,
+    seed: int = 0,
+    key: str | None = None,
+    energy_unit: str | None = None,
+    length_unit: str = "angstrom",
+    force_unit: str | None = None,
+    gradients: bool | None = None,
+    quiet: bool = False,
+) -> Molecules:
+    """The conformers of an HDF5, extended XYZ or npz file, or with no path the shipped set.
+
+    `limit` reads only so many, drawn with `seed` from the whole file. `key` names the energies.
+    The units say what the file holds, and `gradients` that its forces have the opposite sign; left
+    out, they follow the format. What was skipped or looks wrong is logged, unless `quiet`.
+    """
+    file = Path(path).expanduser() if path else places.shipped("data") / "molecules" / "gfn2.npz"
+    if not file.is_file():
+        raise InputError(f"there is no file {file}; name one in a format of {layouts.FORMATS}")
+    if limit is not None:
+        whole_number("limit", limit, MOST_SLOTS)
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise InputError(f"seed must be a whole number from 0, not {seed!r}")
+    if gradients not in (None, True, False):
+        raise InputError(f"gradients must be True or False, not {gradients!r}")
+    length = _unit("length_unit", length_unit, ANGSTROMS)
+    per_hartree = energy_unit and _unit("energy_unit", energy_unit, PER_HARTREE)
+    force = None
+    if force_unit is not None:
+        above, _, below = str(force_unit).rpartition("/")
+        if not above:
+            raise InputError(
+                f"force_unit is an energy over a length, such as hartree/bohr, not {below!r}"
+            )
+        force = _unit("energy in force_unit", above, PER_HARTREE)
+        force *= _unit("length in force_unit", below, ANGSTROMS)
+
+    def fetch(block: Block, chosen: np.ndarray) -> Raw:
+        raw, energy = block.fetch(chosen), per_hartree or PER_HARTREE[block.energy_unit]
+        sign = -1 if (block.gradients if gradients is None else gradients) else 1
+        forces = None if raw.forces is None else raw.forces * (sign / (force or energy * length))
+        return Raw(
+            raw.numbers, raw.coordinates * length, raw.energies.astype(float) / energy, forces
+        )
+
+    skipped: Counter[str] = Counter()
+    with _layout(file)(file, key) as blocks:
+        parts = _draw(
+            blocks, limit, seed, lambda *which: _usable(fetch(*which), skipped), file.name
+        )
+    if any(part.forces is not None for part in parts):
+        skipped[NO_FORCES] += sum(len(part.numbers) for part in parts if part.forces is None)
+        parts = [part for part in parts if part.forces is not None]
+    if not sum(len(part.numbers) for part in parts):
+        why = _skips(+skipped) or f"the formats are {layouts.FORMATS}, with coordinates"
+        hint = "; name the energies with key=" * bool(skipped["a missing energy"])
+        raise InputError(f"{file.name} holds no usable conformer; {why}{hint}")
+
+    raw = layouts.join([part for part in parts if len(part.numbers)])
+    index = np.full(max(d.ATOMIC_NUMBERS) + 1, d.PADDING)
+    index[list(d.ATOMIC_NUMBERS)] = range(len(d.ELEMENTS))
+    found = Molecules(index[raw.numbers], raw.coordinates, raw.energies, raw.forces)
+    found = replace(
+        found, in_file=sum(b.size for b in blocks), skipped=dict(+skipped), cautions=_doubts(found)
+    )
+    if (found.skipped or found.cautions) and not quiet:
+        logging.getLogger("stepbench").warning("%s: %r", file.name, found)
+    return found
+
+
+def _layout(file: Path) -> Callable[[Path, str | None], AbstractContextManager[list[Block]]]:
+    import h5py
+
+    try:
+        with file.open("rb") as opened:
+            start = opened.read(8)
+    except OSError as error:
+        raise InputError(
+            f"{file} cannot be read ({error.strerror}); check its permissions"
+        ) from None
+    if start.startswith((b"\x1f\x8b", b"BZh", b"\xfd7zXZ")):
+        raise InputError(f"{file.name} is compressed; unpack it first")
+    if start.startswith(b"\x89HDF") or h5py.is_hdf5(file):
+        return layouts.hdf5
+    return layouts.npz if start.startswith(b"PK\x03\x04") else xyz.blocks
+
+
+def _draw(
+    blocks: list[Block],
+    limit: int | None,
+    seed: int,
+    fetch: Callable[[Block, np.ndarray], Raw],
+    name: str,
+) -> list[Raw]:
+    """All conformers in the file's order, or random ones until `limit` of them were usable."""
+    ends = np.cumsum([0, *(block.size for block in blocks)])
+    total, width = int(ends[-1]), max((block.atoms for block in blocks), default=0)
+    wanted = min(limit or total, total)
+    if wanted * width > MOST_SLOTS or total > MOST_SLOTS:
+        raise InputError(
+            f"{name} has {total:,} conformers of up to {width:,} atoms, past {MOST_SLOTS:,} padded "
+            "atoms; read a subset with limit="
+        )
+    order = np.arange(total) if wanted == total else np.random.default_rng(seed).permutation(total)
+    parts: list[Raw] = []
+    seen = 0
+    while wanted and seen < total:
+        drawn = np.sort(order[seen : (seen := seen + wanted)])
+        owners, firsts = np.unique(np.searchsorted(ends, drawn, "right") - 1, return_index=True)
+        for owner, own in zip(owners, np.split(drawn, firsts[1:]), strict=True):
+            for start in range(0, len(own), CHUNK):
+                parts.append(fetch(blocks[owner], own[start : start + CHUNK] - ends[owner]))
+                wanted -= len(parts[-1].numbers)
+    return parts

@@ -1,0 +1,95 @@
+"""The ANI-1x workload, and what the report makes of it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from pytest import approx
+
+import stepbench as sb
+from stepbench.report import ani as view
+from stepbench.report import studies
+from stepbench.timing import census
+from stepbench.workloads.ani import Molecules, aev, fused, read_molecules, training
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def data():
+    return read_molecules(limit=400)
+
+
+def test_the_networks_and_the_loss_are_ani1xs(data, restore_flags):
+    model = training.Trainer("fused", "energy+force", "plain", CPU, 0).model.double()
+    assert sum(p.numel() for p in model.parameters()) == 326_660
+    batch = training.to_batch(training.draw(data, 3), training.self_energies(data), CPU)
+    batch = training.Batch(batch.species, *(t.double() for t in batch[1:]))
+
+    expected = 0
+    for species, x, energy, forces, n in zip(*batch, strict=True):
+        x = x.clone().requires_grad_()
+        rows = zip(species, aev(species[None], x[None], "reference")[0], strict=True)
+        total = sum(model.networks[kind](row) for kind, row in rows if kind >= 0).sum()
+        errors = -torch.autograd.grad(total, x)[0] - forces
+        expected += ((total - energy) ** 2 / n.sqrt() + 0.1 * errors.square().sum() / n).item() / 3
+    assert training.loss_of(model, batch, True).item() == approx(expected, rel=1e-10)
+
+
+def test_self_energies_are_taken_out_before_float32(data):
+    energies = training.compositions(data) @ [-0.6, -38.1, -54.7, -75.2]
+    heavy = Molecules(data.species, data.coordinates, energies, data.forces)
+    assert training.to_batch(heavy, training.self_energies(heavy), CPU).energies.abs().max() < 1e-9
+
+
+def test_the_gradient_check_passes_and_can_fail(data, restore_flags, monkeypatch):
+    gaps = training.gradient_gaps(data, "cpu")
+    assert "the same weight gradients" in view.gradient_finding(gaps)
+    push = fused._push
+    monkeypatch.setattr(fused, "_push", lambda *args: 0.5 * push(*args))
+    assert "DIFFERENT" in view.gradient_finding(training.gradient_gaps(data, "cpu"))
+
+
+def test_forces_in_the_loss_lower_the_held_out_force_error(data, restore_flags):
+    ends = {}
+    for target in training.TARGETS:
+        torch.manual_seed(0)
+        epoch = training.epoch(data, "fused", target, batch=8, device="cpu")
+        ends[target] = [epoch() for _ in range(5)][-1]["force_rmse"]
+    assert ends["energy+force"] < 0.8 * min(ends["energy"], training.survey(data)["force_rms"])
+
+
+def test_the_split_shares_no_conformer(data):
+    kept, held = training.split(data)
+    assert (len(kept), len(held)) == (320, 80)
+    assert not np.intersect1d(kept.energies, held.energies).size
+
+
+def test_the_free_aev_leaves_the_networks_all_their_work(data, restore_flags):
+    free, real = (
+        census.take(training.step(data, b, backward="inputs", batch=20, device="cpu"))
+        for b in ("free", "fused")
+    )
+    assert free["flops"] == real["flops"]
+
+
+def test_the_published_rows_keep_their_figures():
+    rows = view.epoch_table({}, None).set_index(["where", "target", "variant"])
+    assert rows.gain["V100", "energy+force", "fused"] == approx(161.435 / 59.490)
+    assert rows.force["GTX 1080", "energy+force", "reference"] == 107.252
+
+
+def test_a_curve_that_broke_is_not_called_close():
+    good = pd.DataFrame({"loss": [1.0, 0.5], "energy_rmse": [2.0, 1], "force_rmse": [3.0, 2]})
+    curves = {("fused", view.FORCE): good.assign(loss=[1, None]), ("reference", view.FORCE): good}
+    assert "at most nan" in view.curve_finding(curves)
+
+
+def test_a_report_checks_the_molecules_before_it_measures(tmp_path):
+    (path := tmp_path / "a.xyz").write_text("1\nenergy=-1\nH 0 0 0\n" * 9)
+    with pytest.raises(sb.InputError, match="no forces"):
+        studies.plan(["ani"], "smoke", ["cpu"], None, {"molecules": str(path)})
+    with pytest.raises(sb.InputError, match="did you mean 'energy_unit'"):
+        studies.plan(["ani"], "smoke", ["cpu"], None, {"reading": {"energy_units": "eV"}})
+    pages = studies.plan(["cnn", "ani"], "smoke", ["cpu"], None, {"batch": [3]})
+    assert [page.parameters.get("batch") for page in pages] == [[3], None]
