@@ -12,7 +12,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize(
-    ("page", "words"), [("README.md", "parameter updates agree"), ("docs/api.md", "peak_share")]
+    ("page", "words"),
+    [
+        ("README.md", "parameter updates agree"),
+        ("docs/ani.md", "384"),
+        ("docs/api.md", "peak_share"),
+    ],
 )
 def test_the_examples_run(page, words, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))

@@ -39,8 +39,8 @@ def data_finding(data: Facts) -> str:
     if data is None:
         return ""
     return (
-        f"The data: {data['summary']}. A conformer has {data['atoms']:.1f} atoms on average, and "
-        f"{data['training']:,.0f} of them make an epoch."
+        f"The data: {data['summary']}. A conformer has {data['atoms']:.1f} atoms on average. "
+        f"An epoch is {data['training']:,.0f} conformers."
     )
 
 
@@ -69,9 +69,13 @@ def epoch_table(steps: Steps, data: Facts) -> pd.DataFrame:
 
 
 def epoch_cells(steps: Steps, data: Facts) -> pd.DataFrame:
+    def decimals(row: pd.Series) -> int:
+        return max(2, 2 - math.floor(math.log10(row.epoch)))
+
+    columns = [*PHASES, "epoch"]
     return pd.DataFrame(
-        {"": row["where"], "batch": row.batch, "trained on": row.target, "variant": row.variant}
-        | {name: text.seconds(row[name]) if row[name] > 0 else "" for name in (*PHASES, "epoch")}
+        {"batch": f"{row['where']}, {row.batch}", "trained on": row.target, "variant": row.variant}
+        | {name: f"{row[name]:.{decimals(row)}f}" if row[name] > 0 else "" for name in columns}
         | {"speed-up": "different results" if row.wrong else text.ratio(row.gain)}
         | {
             "memory": text.memory(row.memory)
@@ -79,7 +83,7 @@ def epoch_cells(steps: Steps, data: Facts) -> pd.DataFrame:
             else f"({row.gpu_memory_mb:,.0f} MB)"
         }
         for _, row in epoch_table(steps, data).iterrows()
-    ).rename(columns={"aev": "AEV"})
+    ).rename(columns={"aev": "AEV", "epoch": "epoch (s)"})
 
 
 def phase_split(steps: Steps, data: Facts) -> Figure | None:
