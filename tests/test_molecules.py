@@ -100,6 +100,7 @@ def test_ani2x_counts_and_reports_other_elements(tmp_path, caplog):
         str.encode,
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r").encode(),
         lambda text: ("My water\n\n" + text.replace("\n", "\n\n")).encode(),
         lambda text: text.replace(".", ",").encode(),
         lambda text: text.replace(" ", "\t").replace("energy", "Energy").rstrip().encode(),

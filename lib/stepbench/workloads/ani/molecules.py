@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from scipy.spatial import KDTree
 
 from stepbench import places, text
 from stepbench.errors import InputError, choose, whole_number
@@ -61,12 +61,18 @@ def _skips(skipped: dict[str, int]) -> str:
     return f"skipped {text.listed(reasons)}" if reasons else ""
 
 
+def _tree(points: np.ndarray) -> Any:
+    from scipy.spatial import KDTree  # It would add half a second to every worker's start.
+
+    return KDTree(points)
+
+
 def _coincide(coordinates: np.ndarray, real: np.ndarray) -> np.ndarray:
     """Atoms that coincide also do so along a slanted line, which leaves few conformers to check."""
     along = np.where(real, np.nan_to_num(coordinates) @ [0.48, 0.6, 0.64], np.nan)
     found = np.asarray((np.diff(np.sort(along)) < d.COINCIDENT).any(1))
     for row in np.flatnonzero(found):
-        found[row] = bool(KDTree(coordinates[row, real[row]]).query_pairs(d.COINCIDENT))
+        found[row] = bool(_tree(coordinates[row, real[row]]).query_pairs(d.COINCIDENT))
     return found
 
 
@@ -99,7 +105,7 @@ def _doubts(molecules: Molecules) -> tuple[str, ...]:
     lengths, pulls, partners = [], [], []
     for row, (kinds, x) in enumerate(zip(some.species, some.coordinates, strict=True)):
         if (kinds == 0).any() and (kinds > 0).any():
-            r, nearest = KDTree(x[kinds > 0]).query(x[kinds == 0])
+            r, nearest = _tree(x[kinds > 0]).query(x[kinds == 0])
             outward = (x[kinds == 0] - x[kinds > 0][nearest]) / r[:, None]
             lengths += list(r)
             partners += list(kinds[kinds > 0][nearest])

@@ -33,7 +33,7 @@ COUNT = re.compile(r'"?(\d{1,12})"?[\s;,]*')
 class Frames(NamedTuple):
     """Where each frame's comment line is, and how many atoms follow."""
 
-    offsets: "array[int]"
+    offsets: list[int]  # They can hold the decoder's state too, and so exceed 64 bits.
     lines: "array[int]"
     atoms: "array[int]"
 
@@ -98,7 +98,7 @@ def _frame(file: IO[str], name: str, line: int, atoms: int, key: str | None) -> 
 
 
 def _find(file: IO[str], name: str) -> Frames:
-    offsets, lines, sizes = array("Q"), array("Q"), array("Q")
+    offsets, lines, sizes = list[int](), array("Q"), array("Q")
     rows, cleared = _filled(file, 1), list[str]()
     for line, row in rows:
         if not (count := COUNT.fullmatch(row.strip())):
