@@ -47,6 +47,7 @@ def test_flops_that_are_not_known_are_missing():
         "ops": 1,
         "bytes": 3 * 64,
         "allocations": 1,
+        "transfers": 0,
         "convolves": False,
         "dtypes": ["float32"],
         "flops": None,
@@ -64,3 +65,10 @@ def test_the_dtype_is_the_one_that_the_products_ran_in():
     layer, x = nn.Linear(8, 8), torch.randn(8, 8)
     with torch.autocast("cpu", torch.bfloat16):
         assert census.take(lambda: layer(x + 1 + 1 + 1 + 1))["dtype"] == "bfloat16"
+
+
+def test_only_copies_from_the_host_to_a_device_are_transfers():
+    host, there = torch.ones(3), torch.ones(3, device="meta")
+    assert census.take(lambda: (host.to("meta"), there.copy_(host)))["transfers"] == 2
+    others = census.take(lambda: (host.double(), there.double(), torch.tensor([1.0]), there + 1))
+    assert others["transfers"] == 0

@@ -23,6 +23,7 @@ def say(*sentences: str) -> None:
 
 
 def bullets(sentences: list[str]) -> None:
+    sentences = list(filter(None, sentences))
     items = "".join(f"<li>{text.escape(sentence)}</li>" for sentence in sentences)
     _emit(f"<ul>{items}</ul>", "\n".join(f"- {sentence}" for sentence in sentences))
 

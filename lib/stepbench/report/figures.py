@@ -69,13 +69,13 @@ class _Figure(Figure):
 
 @contextmanager
 def canvas(
-    title: str, panels: int = 1, height: float = 3.2, **options: Any
+    title: str, panels: int = 1, height: float = 3.2, rows: int = 1, **options: Any
 ) -> Iterator[tuple[Figure, list[Axes]]]:
-    """A figure with a row of panels in the report's look. Draw inside the `with` block."""
+    """A figure with rows of panels in the report's look. Draw inside the `with` block."""
     with style.context(["default", LOOK]):
         figure = _Figure(figsize=(9, height))
         figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
-        yield figure, list(figure.subplots(1, panels, squeeze=False, **options)[0])
+        yield figure, list(figure.subplots(rows, panels, squeeze=False, **options).flat)
 
 
 def log_ticks(axis: Any, low: float, high: float) -> None:

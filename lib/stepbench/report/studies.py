@@ -12,12 +12,18 @@ from stepbench.results.record import slug
 from stepbench.timing import machine, worker
 from stepbench.workloads import digits
 
-NOTEBOOKS = {"cnn": "01_cnn.ipynb", "sgd": "03_sgd.ipynb", "ani": "04_ani.ipynb"}
+NOTEBOOKS = {
+    "cnn": "01_cnn.ipynb",
+    "sgd": "03_sgd.ipynb",
+    "ani": "04_ani.ipynb",
+    "ode": "05_ode.ipynb",
+}
 # The options that each study's notebook takes, beside `seconds` and `timeout`.
 OPTIONS = {
     "cnn": ("models", "modes", "batch", "size"),
     "sgd": ("mnist",),
     "ani": ("molecules", "reading", "batch"),
+    "ode": (),
 }
 READING = ("limit", "seed", "key", "energy_unit", "length_unit", "force_unit", "gradients")
 SUMMARY = "summary.ipynb"

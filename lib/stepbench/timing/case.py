@@ -69,7 +69,9 @@ def survey(step: Step, clock: Clock) -> dict[str, Any]:
     try:
         ran = census.take(step) | {"notes": []}
     except Exception as error:  # Say it only fits when compiled. Its times stand all the same.
-        unknown = dict.fromkeys(("ops", "bytes", "allocations", "flops", "dtype", "convolves"))
+        unknown = dict.fromkeys(
+            ("ops", "bytes", "allocations", "transfers", "flops", "dtype", "convolves")
+        )
         why = f"counting a step failed, so its dtype is unchecked ({child.classify(error)[1]:.120})"
         ran = unknown | {"dtypes": [], "devices": [], "notes": [why]}
     waited_for = [device.name for device in clock.devices]

@@ -85,12 +85,20 @@ def _size(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
+def _is_transfer(packet: Any, args: Any, out: Any) -> bool:
+    """From the host to a device. `torch.tensor(data, device=...)` shows only as `lift_fresh`."""
+    if packet not in (aten._to_copy, aten.copy_, aten.lift_fresh) or out.is_cpu:
+        return False
+    source = args[1] if packet is aten.copy_ else args[0]
+    return packet is aten.lift_fresh or (isinstance(source, torch.Tensor) and source.is_cpu)
+
+
 class Census(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ops = self.bytes = self.allocations = 0
+        self.ops = self.bytes = self.allocations = self.transfers = 0
         self.flops: Counter[str] = Counter()  # by dtype
         self.convolves = False
         self.uncounted: set[str] = set()
@@ -119,6 +127,7 @@ class Census(TorchDispatchMode):
         tensors = _tensors((args, kwargs, out))
         dtypes = [str(t.dtype).removeprefix("torch.") for t in tensors if t.is_floating_point()]
         self.ops += 1
+        self.transfers += _is_transfer(packet, args, out)
         self.convolves |= any(word in packet.__name__ for word in ("convolution", "cudnn_rnn"))
         self.dtypes.update(set(dtypes))
         self.devices.update({devices.name_of(t.device) for t in tensors})
@@ -157,6 +166,7 @@ def take(step: Step) -> dict[str, Any]:
         "ops": census.ops,
         "bytes": census.bytes,
         "allocations": census.allocations,
+        "transfers": census.transfers,
         "convolves": census.convolves,
         "dtypes": sorted(census.dtypes),
         "flops": None if census.uncounted else census.flops.total() or None,

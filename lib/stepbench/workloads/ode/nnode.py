@@ -1,0 +1,156 @@
+"""NNODE: a network that is trained to satisfy an ODE on a grid."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+
+from stepbench import phase
+from stepbench.errors import InputError, Unsupported, choose, whole_number
+from stepbench.workloads.ode import arguments, marquardt, network
+from stepbench.workloads.ode.rhs import Function, RightSide
+
+METHODS = ("adam", "lbfgs", "lm")
+LARGEST_JACOBIAN = 2**27  # elements
+
+
+class NNODE(nn.Module):
+    """u(t) = u0 + (t - t0) N(t) for u' = f(t, u), where N is a tanh network of these `widths`.
+
+    `grid` is a count (an integer), a step (a float), or the times. It is placed on the device
+    here, once. `ode_batch_eval=False` calls f for one point at a time, which only a CPU allows.
+    """
+
+    u0: Tensor
+    grid: Tensor
+
+    def __init__(
+        self,
+        f: Function,
+        u0: Any,
+        tspan: Any,
+        grid: Any = 64,
+        *,
+        ode_batch_eval: bool = True,
+        device: str | torch.device | None = None,
+        precision: str = "fp64",
+        widths: Sequence[int] = (32, 32),
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        self.register_buffer("u0", arguments.initial_value(u0, device, precision))
+        self.tspan = arguments.time_span(tspan, self.u0.dtype)
+        self.span = self.tspan[1] - self.tspan[0]
+        self.register_buffer("grid", self._placed(arguments.grid_points(grid, self.tspan)))
+        self.weights = nn.ParameterList(network.initial_weights(widths, self.u0, seed))
+        self.rhs = RightSide(f, self.u0, sum(self.tspan) / 2, ode_batch_eval)
+        some = self.grid[:: 1 + len(self.grid) // 8]
+        self.differenced = not self.rhs.batched and self.rhs.hides_gradient(
+            some, self(some).detach(), self.span
+        )
+
+    def _placed(self, times: Tensor) -> Tensor:
+        return times.to(self.u0.dtype).to(self.u0.device)
+
+    def _trial(self, weights: Sequence[Tensor], t: Tensor) -> tuple[Tensor, Tensor]:
+        change, slope = network.change(weights, t - self.tspan[0], self.span)
+        return self.u0 + change, slope
+
+    def forward(self, times: Any) -> Tensor:
+        """N times give N x D values."""
+        if not isinstance(times, Tensor):
+            times = arguments.numbers("times", times)
+        return self._trial(list(self.weights), self._placed(times.reshape(-1)))[0]
+
+    def loss(self, grid: Tensor | None = None) -> Tensor:
+        """The mean of (u' - f)² on the grid, or on other times that are on the device."""
+        t = self.grid if grid is None else grid
+        with phase("forward"):
+            u, slope = self._trial(list(self.weights), t)
+        with phase("f"):
+            rates = self.rhs.differenced(t, u, self.span) if self.differenced else self.rhs(t, u)
+        return (slope - rates).square().mean()
+
+    def fit(self, method: str = "lm", iterations: int = 50) -> "NNODE":
+        """Train all weights with `adam`, `lbfgs` or `lm`. It does not judge the result."""
+        self.trainer(method)(whole_number("iterations", iterations, 10**9))
+        return self
+
+    def trainer(self, method: str) -> Callable[[int], None]:
+        """A function that trains for so many more iterations."""
+        choose("method", method, METHODS)
+        if method != "adam" and self.u0.element_size() < 4:
+            raise Unsupported(f"{method} needs fp32 or fp64; use adam")
+        if method == "lbfgs":
+            return self._lbfgs()
+        steps = self._adam() if method == "adam" else self._marquardt()
+
+        def advance(iterations: int) -> None:
+            for _ in zip(range(iterations), steps, strict=False):
+                pass
+
+        return advance
+
+    def _adam(self) -> Iterator[None]:
+        optimizer = torch.optim.Adam(self.parameters(), 1e-3)
+        while True:
+            optimizer.zero_grad()
+            self.loss().backward()
+            optimizer.step()
+            yield
+
+    def _lbfgs(self) -> Callable[[int], None]:
+        optimizer = torch.optim.LBFGS(
+            self.parameters(),
+            history_size=50,
+            line_search_fn="strong_wolfe",
+            tolerance_grad=0,
+            tolerance_change=0,
+        )
+
+        def closure() -> Tensor:
+            optimizer.zero_grad()
+            loss = 1e6 * self.loss()  # torch's L-BFGS ignores curvature below a fixed 1e-10.
+            loss.backward()
+            return loss.detach()
+
+        def advance(iterations: int) -> None:
+            optimizer.param_groups[0].update(max_iter=iterations, max_eval=25 + 2 * iterations)
+            optimizer.step(closure)
+
+        return advance
+
+    def _marquardt(self) -> Iterator[None]:
+        shapes, t = [weight.shape for weight in self.weights], self.grid
+        start = parameters_to_vector(self.weights).detach()
+        if len(t) * len(self.u0) * len(start) > LARGEST_JACOBIAN:
+            raise InputError("lm's Jacobian would pass 1 GiB; use fewer points, or lbfgs")
+
+        def unflatten(flat: Tensor) -> list[Tensor]:
+            parts = flat.split([shape.numel() for shape in shapes])
+            return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+        def linearised(weights: list[Tensor], time: Tensor, by_state: Tensor) -> Tensor:
+            u, slope = self._trial(weights, time[None])
+            return slope[0] - by_state @ u[0]
+
+        by_weight = torch.vmap(torch.func.jacrev(linearised), (None, 0, 0))
+
+        def model(flat: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+            u, slope = self._trial(weights := unflatten(flat), t)
+            rates = self.rhs(t, u).detach()
+
+            def jacobian() -> Tensor:
+                blocks = by_weight(weights, t, self.rhs.jacobians(t, u, rates, self.span).detach())
+                return torch.cat([block.flatten(2) for block in blocks], 2).flatten(0, 1)
+
+            return (slope - rates).flatten(), jacobian
+
+        descent = marquardt.descend(model, start, 1e-2, 10 * torch.finfo(t.dtype).eps, tries=8)
+        next(descent)
+        for flat, _ in descent:
+            for weight, value in zip(self.weights, unflatten(flat), strict=True):
+                weight.detach().copy_(value)
+            yield
