@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stepbench import StepbenchError
+from stepbench import Comparison, StepbenchError, text
 
 
 class Result(NamedTuple):
@@ -22,6 +22,12 @@ def elapsed(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def measured(result: Comparison) -> str:
+    times = f"{text.seconds(result.step.baseline)} against {text.seconds(result.step.candidate)}"
+    wrong = "" if result.same_results else f"; {result.check}"
+    return f"{text.ratio(result.speedup)} ({text.span(result.interval)}); {times}{wrong}"
 
 
 def stepbench(*words: str, **variables: str) -> None:

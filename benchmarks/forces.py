@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import stepbench as sb
-from common import Result, install, study_time
+from common import Result, install, measured, study_time
 from stepbench import text
 from stepbench.timing.clock import Step
 from stepbench.workloads.ani import Molecules, aev, features, read_molecules, training
@@ -62,12 +62,6 @@ def train(molecules: Molecules, backend: str, threads: int, batch: int = 256, **
             return rows, order[padding:] // species.shape[1], counts
 
     return training.step(molecules, backend, batch=batch, device="cpu", **options)
-
-
-def measured(result: sb.Comparison) -> str:
-    times = f"{text.seconds(result.step.baseline)} against {text.seconds(result.step.candidate)}"
-    wrong = "" if result.same_results else f"; {result.check}"
-    return f"{text.ratio(result.speedup)} ({text.span(result.interval)}); {times}{wrong}"
 
 
 def against_torchani(

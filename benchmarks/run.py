@@ -3,13 +3,14 @@
 import argparse
 import sys
 
+import equations
 import forces
 import harness
 import verdicts
 from stepbench import InputError
 from stepbench.errors import choose
 
-BENCHMARKS = harness.BENCHMARKS | verdicts.BENCHMARKS | forces.BENCHMARKS
+BENCHMARKS = harness.BENCHMARKS | verdicts.BENCHMARKS | forces.BENCHMARKS | equations.BENCHMARKS
 
 
 def main() -> int:

@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     [
         ("README.md", "parameter updates agree"),
         ("docs/ani.md", "384"),
+        ("docs/ode.md", ": converged"),
         ("docs/api.md", "peak_share"),
     ],
 )

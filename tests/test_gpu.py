@@ -10,6 +10,8 @@ import stepbench as sb
 from stepbench import names
 from stepbench.workloads import cnn, sgd
 from stepbench.workloads.ani import aev, read_molecules
+from stepbench.workloads.ode import NNODE, solve
+from stepbench.workloads.ode.problems import PROBLEMS
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True)
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(DEVICE is None, reason="needs a GPU")]
@@ -71,3 +73,13 @@ def test_the_fused_aev_matches_the_reference_or_is_unsupported(dtype):
         found.append([value, pulled, *torch.autograd.grad(pulled.sin().sum(), x)])
     for theirs, ours in zip(*found, strict=True):
         assert (ours - theirs).norm() < 1000 * torch.finfo(dtype).eps * theirs.norm()
+
+
+def test_the_ode_solvers_run_on_the_device():
+    problem, options = PROBLEMS["rational"], {"device": DEVICE, "precision": "fp32"}
+    times, truth = problem.truth()
+    solution = solve(*problem[:3], 1e-4, **options)
+    assert solution.converged
+    for found in (solution, NNODE(*problem[:3], **options).fit("lm", 30)):
+        assert found(times).device.type == DEVICE.type
+        assert found(times).detach().cpu().numpy() == approx(truth, abs=1e-3)

@@ -177,6 +177,8 @@ def test_source_notebooks_are_clean_and_measure_under_nbval(tmp_path):
     assert set(run.overview().kind) == {"results", "comparisons", "series"}
     device = run.device("auto")
     assert run.comparison(f"sgd {device} update")["fused"].same_results
+    assert run.comparison(f"ani {device} step energy+force 8")["reference, inputs="].same_results
+    assert all(c.same_results for c in run.comparison(f"ode {device} step rational 10").values())
 
 
 def test_an_sgd_page_without_its_results_renders_as_not_measured(tmp_path):
@@ -194,6 +196,17 @@ def test_an_sgd_page_without_its_results_renders_as_not_measured(tmp_path):
     words = re.sub(r"(<[^>]*>)+", " ", (tmp_path / "sgd.html").read_text())
     assert "this run does not hold it" in words
     assert "step 30.0 ms 3.00 ms 10%" in words
+
+
+def test_ani_and_ode_pages_without_their_results_render_as_not_measured(tmp_path):
+    pages = [
+        {"name": study, "title": study, "study": study, "parameters": {"device": "cuda:0"}}
+        for study in ("ani", "ode")
+    ]
+    store.write_json(tmp_path / "run.json", {"hardware": [], "pages": pages})
+    building.render(tmp_path)
+    for study in ("ani", "ode"):
+        assert "this run does not hold it" in (tmp_path / f"{study}.html").read_text()
 
 
 def test_the_committed_runs_validate():

@@ -71,11 +71,12 @@ def grid_finding(steps: Steps) -> str:
         return ""
     clear = [n for n, result in pairs.items() if result.verdict not in ("same", "inconclusive")]
     if not clear:
-        highest = max(result.interval[1] for result in pairs.values())
+        costs = [
+            (r.phases["transfer"].baseline or 0) / (r.step.baseline or 1) for r in pairs.values()
+        ]
         return (
-            "Placing the grid once gains nothing that can be measured on this device "
-            f"({text.count(len(pairs), 'comparison')}, whose intervals end at or below "
-            f"{text.ratio(highest)})."
+            "Placing the grid once gains nothing that shows in the step's time on this device: "
+            f"rebuilding and moving it takes at most {max(costs):.1%} of a step."
         )
     said = "; ".join(f"for {name}, it {claim(pairs[name])}" for name in clear)
     return f"Placing the grid once shows in {len(clear)} of {len(pairs)} comparisons: {said}."
@@ -217,7 +218,7 @@ def accuracy(curves: Curves) -> Figure | None:
 
 
 def standings(rows: pd.DataFrame) -> pd.DataFrame:
-    """Medians over the seeds: the time to AIM (infinite if never), the least error, all the time."""
+    """Medians over seeds: the time to AIM (infinite if never), the least error, time spent."""
     keys = ["problem", "precision", "method"]
     rows = rows.assign(to_aim=rows.seconds.where(rows.error <= AIM))
     seeds = rows.groupby([*keys, "seed"], sort=False).agg(

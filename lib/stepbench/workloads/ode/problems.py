@@ -15,17 +15,17 @@ class Problem(NamedTuple):
     tspan: tuple[float, float]
     closed_form: Callable[[np.ndarray], np.ndarray] | None
 
-    def classical(self, tol: float, method: str = "RK45") -> Callable[[np.ndarray], np.ndarray]:
+    def classical(self, tol: float) -> Callable[[np.ndarray], np.ndarray]:
         from scipy.integrate import solve_ivp
 
-        f = partial(self.f, xp=math)
+        f, method = partial(self.f, xp=math), "RK45" if tol > 5e-8 else "DOP853"
         found = solve_ivp(f, self.tspan, self.u0, method, dense_output=True, rtol=tol, atol=tol)
         return lambda times: np.asarray(found.sol(times).T)
 
     def truth(self, points: int = 1001) -> tuple[np.ndarray, np.ndarray]:
         """Evenly spaced times, and the solution at them."""
         times = np.linspace(*self.tspan, points)
-        exact = self.closed_form or self.classical(1e-13, "DOP853")
+        exact = self.closed_form or self.classical(1e-13)
         return times, exact(times).reshape(points, -1)
 
 
