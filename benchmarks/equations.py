@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import time
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -81,6 +82,7 @@ def theirs(name: str, seed: int) -> tuple[float, float]:
     torch.set_default_device("cpu")
     torch.set_default_device(None)  # Its import leaves a mode on, which slows every operation.
     torch.manual_seed(seed)
+    warnings.filterwarnings("ignore", "Setting n_batches_valid=0")  # Its best_net is not used.
     problem, start = PROBLEMS[name], time.perf_counter()
     network, grid = FCNN(hidden_units=(32, 32)), Generator1D(32, *problem.tspan, "equally-spaced")
     optimizer = torch.optim.LBFGS(
