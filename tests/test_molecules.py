@@ -103,6 +103,8 @@ def test_ani2x_counts_and_reports_other_elements(tmp_path, caplog):
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: ("My water\n\n" + text.replace("\n", "\n\n")).encode(),
         lambda text: text.replace(".", ",").encode(),
+        lambda text: text.replace("energy", "total_energy").encode(),
+        lambda text: text.replace("forces", "REF_forces").encode(),
         lambda text: text.replace(" ", "\t").replace("energy", "Energy").rstrip().encode(),
         lambda text: text.replace("energy", "REF_energy").replace("forces", "REF_forces").encode(),
     ],
@@ -123,6 +125,8 @@ def test_extended_xyz_as_people_save_it(tmp_path, save):
     [
         (frame() + frame(head=HEAD.replace("F F F", "T T F")), "line 7, has a periodic cell"),
         (frame(head=HEAD.replace('pbc="F F F"', "")), "periodic cell"),
+        (frame(head=HEAD.replace('"F F F"', "{F F T}")), "periodic cell"),
+        (frame(head=HEAD + " Kinetic energy = 0.1"), "energy= is there twice"),
         (frame() + frame()[:-40], "ends within the frame at line 6"),
         (frame() + frame().replace("0.75", "O.75"), "line 9: could not convert"),
         (frame(head=""), "7 columns, where the comment line promises 4"),
@@ -226,3 +230,17 @@ def test_comp6s_forces_point_downhill(external):
     assert np.polyfit(work[neighbours], np.diff(data.energies)[neighbours], 1)[0] == pytest.approx(
         -1, abs=0.2
     )
+
+
+def test_indices_are_never_taken_for_atomic_numbers(tmp_path):
+    data = read_molecules(limit=50)
+    arrays = {name: getattr(data, name) for name in ("species", "coordinates", "energies")}
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(arrays)
+    np.savez(tmp_path / "float.npz", **arrays | {"species": 1.0 * data.species})
+    assert_array_equal(read_molecules(tmp_path / "float.npz").species, data.species)
+    data.species[0, 0] = 4
+    np.savez(tmp_path / "sulphur.npz", **arrays)
+    for name in ("a.h5", "sulphur.npz"):
+        with pytest.raises(sb.InputError, match="look like indices"):
+            read_molecules(tmp_path / name)

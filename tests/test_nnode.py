@@ -44,7 +44,7 @@ def test_the_loss_is_the_mean_squared_residual(tspan):
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_the_loop_and_the_batch_give_one_loss_and_gradient(name):
     sides = [NNODE(*PROBLEMS[name][:3], ode_batch_eval=choice) for choice in (False, True)]
-    assert [(m.rhs.batched, m.differenced) for m in sides] == [(False, False), (True, False)]
+    assert [model.rhs.batched for model in sides] == [False, True]
     assert_close(*map(loss_and_gradients, sides), rtol=1e-11, atol=1e-13)
 
 
@@ -72,6 +72,23 @@ def test_an_f_that_cannot_be_batched_still_gives_the_right_gradient(f):
         NNODE(f, [1, 2], (0, 1), device="meta")
 
 
+def test_a_dependence_that_is_hidden_only_in_one_branch_is_noticed_when_it_is_taken():
+    with pytest.warns(UserWarning):
+        hidden = NNODE(lambda t, u: 3 - 5 * float(u[0] - 1) if u > 1 else 3, 0, (0, 1))
+    plain = NNODE(lambda t, u: 3 - 5 * (u - 1).relu(), 0, (0, 1))
+    for differenced in (False, True):
+        assert_close(*map(loss_and_gradients, (hidden, plain)), rtol=1e-6, atol=1e-6)
+        assert hidden.rhs.differenced == differenced
+        for model in (hidden, plain):
+            model.weights[-1].data += 4
+
+
+def test_adam_stays_finite_in_fp16_and_a_loss_takes_any_times():
+    model = NNODE(lambda t, u: -u, 1, (0, 1), precision="fp16", seed=np.int64(1))
+    before = model.loss([0, 0.5])
+    assert model.fit("adam", 20).loss(torch.tensor([0, 0.5])) < before
+
+
 def test_an_f_that_changes_its_arguments_leaves_the_grid_alone():
     model = NNODE(lambda t, u: t.sub_(1), 0, (0, 1), 3)
     assert model.loss() == model.loss()
@@ -90,7 +107,7 @@ def test_an_f_that_changes_its_arguments_leaves_the_grid_alone():
         (lambda t, u: None, "not NoneType"),
         (lambda t, u: 1j * u, "real numbers"),
         (lambda t, u: u[2], "IndexError.*length 2"),
-        (lambda t, u: torch.eye(2) @ u, "torch.float64"),
+        (lambda t, u: torch.eye(2).float() @ u, "torch.float64"),
         (lambda u: u, "TypeError"),
     ],
 )

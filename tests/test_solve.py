@@ -52,9 +52,21 @@ SOLVABLE = PROBLEMS | {
         )
     ),
     "math and float32": Problem(
-        lambda t, u: torch.tensor([-math.exp(math.log(u))]), [1], (0, 2), lambda t: np.exp(-t)
+        lambda t, u: torch.tensor([-math.exp(math.log(u))]).float(),
+        [1],
+        (0, 2),
+        lambda t: np.exp(-t),
     ),
     "a fast decay": Problem(lambda t, u: -1e4 * u, [1], (0, 1), lambda t: np.exp(-1e4 * t)),
+    "a constant that float32 would round": Problem(
+        lambda t, u: torch.where(t < 200, 100.1, 0.0), [0], (0, 100), lambda t: 100.1 * t
+    ),
+    "defined only near the solution": Problem(
+        lambda t, u: math.sqrt(u[0] - t + 1), [0], (0, 4), lambda t: t
+    ),
+    "from almost nothing": Problem(
+        lambda t, u: -2 * t * u, [math.exp(-49)], (-7, 7), lambda t: np.exp(-t * t)
+    ),
     "at rest": Problem(lambda t, u: u, [0], (0, 1), lambda t: 0 * t),
 }
 
@@ -82,6 +94,10 @@ def test_converged_is_true_only_within_tol(precision):
         assert not solution.converged or error_of(solution, problem) < tol
     assert verdicts[:2] == [True, True]
     assert sum(verdicts) == 5 if precision == "fp64" else not any(verdicts[3:])
+
+
+def test_the_rounding_of_u0_counts_as_error():
+    assert not solve(lambda t, u: u - 1, 1 + 1e-8, (0, 15), 1e-3, precision="fp32").converged
 
 
 def test_a_tiny_solution_is_still_resolved():

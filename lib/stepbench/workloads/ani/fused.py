@@ -28,6 +28,8 @@ class Atoms(NamedTuple):
     def run(
         self, which: int, x: Tensor, g: Tensor | None = None, v: Tensor | None = None
     ) -> Tensor:
+        if any(t is not None and torch._C._functorch.is_legacy_batchedtensor(t) for t in (g, v)):
+            raise Unsupported('the fused AEV takes no vectorize=True; use backend="reference"')
         out = x.new_empty((self.size, d.FEATURES) if which in (d.FORWARD, d.PUSH) else x.shape)
         given = ((x if t is None else t).detach().contiguous() for t in (x, g, v))
         if out.numel() and self.kernel(which, self.species, self.rows, *given, out):  # type: ignore[call-arg]
@@ -99,7 +101,8 @@ def self_check(
     with torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
         shapes = (1, count, 3), (count, d.FEATURES), (1, count, 3)
         x, g, v = (torch.randn(shape, generator=draw, dtype=torch.float64) for shape in shapes)
-        x = (0.2 * x + 1.9 * torch.cartesian_prod(*map(torch.arange, lattice))).to(dtype).double()
+        x = 0.2 * x + 1.9 * torch.cartesian_prod(*map(torch.arange, lattice))
+        x = (x + 12).to(dtype).double()  # far from the 0 that a kernel's unused lanes load
         rows = torch.arange(count)[None]
         species = rows * 3 % 5 - 1
         value = reference.features(species, x.requires_grad_(), rows, count)

@@ -39,7 +39,8 @@ def _outer(e, a):
 def _from_centre(vectors, centre, others, real):
     axis = tl.arange(0, 4)[None, :]
     there = tl.load(vectors + 3 * others + axis, mask=real & (axis < 3), other=0.0)
-    return there - tl.load(vectors + 3 * centre + axis, mask=axis < 3, other=0.0)
+    here = tl.load(vectors + 3 * centre + axis, mask=axis < 3, other=0.0)
+    return tl.where(real, there - here, 0.0)
 
 
 @triton.jit

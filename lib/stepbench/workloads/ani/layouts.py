@@ -84,6 +84,12 @@ def _numbers(species: np.ndarray) -> np.ndarray:
     return np.array(known, int)[places].reshape(species.shape)
 
 
+def _are_indices(codes: np.ndarray, coordinates: np.ndarray) -> bool:
+    """Read as atomic numbers, they would turn hydrogen into padding and carbon into hydrogen."""
+    placed = np.nan_to_num(coordinates[codes == 0]).any()
+    return bool(placed and (codes.max() < 6 or np.isin(codes, (-1, 2, 3, 4)).any()))
+
+
 def _fetch(group: Any, keys: list[str], places: np.ndarray) -> Raw:
     species, *arrays = (group[key] for key in keys)
     # Runs of nearby rows are read as slices, which h5py does far faster than lists of rows.
@@ -94,8 +100,15 @@ def _fetch(group: Any, keys: list[str], places: np.ndarray) -> Raw:
         return np.concatenate([array[run[0] : run[-1] + 1][run - run[0]] for run in runs])
 
     coordinates, energies, *forces = map(rows, arrays)
-    numbers = _numbers(rows(species) if species.ndim == 2 else species[()])
-    numbers = np.broadcast_to(numbers, coordinates.shape[:2])
+    codes = np.broadcast_to(
+        rows(species) if species.ndim == 2 else species[()], coordinates.shape[:2]
+    )
+    if codes.dtype.kind in "iuf" and _are_indices(codes, coordinates):
+        raise InputError(
+            "the species look like indices, since 0 has coordinates; store atomic numbers or "
+            "symbols, with 0 for padding"
+        )
+    numbers = np.broadcast_to(_numbers(codes if species.ndim == 2 else codes[0]), codes.shape)
     return Raw(numbers, coordinates, energies.reshape(-1), forces[0] if forces else None)
 
 
@@ -104,7 +117,9 @@ def _block(group: Any, where: str, key: str | None) -> Block:
     if (
         np.any(group["pbc"][()])
         if "pbc" in names
-        else any(n in names and np.any(group[n][:1]) for n in CELLS)
+        else any(
+            n in names and np.any(group[n][:1] if group[n].ndim else group[n][()]) for n in CELLS
+        )
     ):
         raise refuse_periodic(where)
     keys = ["coordinates"]
@@ -164,7 +179,7 @@ def npz(path: Path, key: str | None) -> Iterator[list[Block]]:
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path.name} cannot be read ({error}); save it again as HDF5") from None
     species = arrays.get("species")
-    if species is not None and species.dtype.kind in "iu" and species.max(initial=0) <= 3:
-        indices = np.array([0, *d.ATOMIC_NUMBERS])[species.astype(int).clip(-1) + 1]
+    if species is not None and species.dtype.kind in "iuf" and np.isin(species, range(-1, 4)).all():
+        indices = np.array([0, *d.ATOMIC_NUMBERS])[species.astype(int) + 1]
         arrays = {**arrays, "species": indices}
     yield [_block(arrays, path.name, key)] if "coordinates" in arrays else []

@@ -25,7 +25,9 @@ from stepbench.workloads.ani.layouts import (
 )
 
 ENERGIES = ("energy", "ref_energy", "total_energy")
-SETTING = re.compile(r"""([\w.-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|\[([^=]*)\]|([^\s;]+))""")
+SETTING = re.compile(
+    r"""([\w.-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|[\[{]([^=]*)[\]}]|([^\s;]+))"""
+)
 CELL = re.compile(r'(?i)(?:pbc|lattice)\s*=\s*(?:"[^"]*"|[^=]*)')
 COUNT = re.compile(r'"?(\d{1,12})"?[\s;,]*')
 
@@ -62,6 +64,15 @@ def _columns(settings: dict[str, str]) -> dict[str, slice]:
     return columns
 
 
+def _forces(label: str, settings: dict[str, str], columns: dict[str, slice]) -> list[str]:
+    """The column named after the energy, or else the only one that is no other energy's."""
+    named = [column for column in forces_keys(label) if column in columns]
+    rivals = [] if label == "free_energy" else settings  # which the forces are the gradient of
+    taken = {column for name in rivals for column in forces_keys(name)}
+    free: list[str] = [c for c in ("forces", "force", "ref_forces") if c in columns and c not in taken]
+    return named[:1] or (free if len(free) == 1 else [])
+
+
 def _filled(file: IO[str], line: int) -> Iterator[tuple[int, str]]:
     """The lines from here on that are not blank, with their numbers."""
     rows = iter(partial(file.readline, 2**24), "")
@@ -80,7 +91,9 @@ def _frame(file: IO[str], name: str, line: int, atoms: int, key: str | None) -> 
             raise ValueError("Properties must name species and pos")
         label = next((k for k in ([key.lower()] if key else ENERGIES) if k in settings), "")
         energy = _number(settings[label].rstrip(",")) if label else math.nan
-        vectors = ["pos", *[c for c in forces_keys(label) if c in columns][:1]]
+        if [name.lower() for name, *_ in SETTING.findall(comment)].count(label) > 1:
+            raise ValueError(f"{label}= is there twice")
+        vectors = ["pos", *_forces(label, settings, columns)]
         if any(columns[c].stop - columns[c].start != 3 for c in vectors):
             raise ValueError("positions and forces must have 3 columns")
         width, numbers, values = max(c.stop for c in columns.values()), [], []

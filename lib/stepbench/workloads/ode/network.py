@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -20,10 +21,10 @@ def initial_weights(widths: Sequence[int], like: Tensor, seed: int) -> list[Tens
     """
     if not isinstance(widths, Sequence) or not widths:
         raise InputError(f"widths must list the hidden layers, such as (32, 32), not {widths!r}")
-    if not isinstance(seed, int) or not 0 <= seed < 2**63:
+    if not isinstance(seed, Integral | int) or not 0 <= int(seed) < 2**63:
         raise InputError(f"seed must be a whole number from 0, not {seed!r}")
     first, *rest = (whole_number("a width", width, 4096) for width in widths)
-    draw = torch.Generator().manual_seed(seed)
+    draw = torch.Generator().manual_seed(int(seed))
 
     def uniform(*shape: int) -> Tensor:
         return 2 * torch.rand(shape, generator=draw, dtype=torch.float64, device="cpu") - 1

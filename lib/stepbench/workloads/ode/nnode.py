@@ -45,14 +45,13 @@ class NNODE(nn.Module):
         self.span = self.tspan[1] - self.tspan[0]
         self.register_buffer("grid", self._placed(arguments.grid_points(grid, self.tspan)))
         self.weights = nn.ParameterList(network.initial_weights(widths, self.u0, seed))
-        self.rhs = RightSide(f, self.u0, sum(self.tspan) / 2, ode_batch_eval)
-        some = self.grid[:: 1 + len(self.grid) // 8]
-        self.differenced = not self.rhs.batched and self.rhs.hides_gradient(
-            some, self(some).detach(), self.span
-        )
+        self.rhs = RightSide(f, self.u0, self.tspan, ode_batch_eval)
 
-    def _placed(self, times: Tensor) -> Tensor:
-        return times.to(self.u0.dtype).to(self.u0.device)
+    def _placed(self, times: Any) -> Tensor:
+        given: Tensor = times if isinstance(times, Tensor) else arguments.numbers("times", times)
+        return (
+            (given if given.ndim == 1 else given.reshape(-1)).to(self.u0.dtype).to(self.u0.device)
+        )
 
     def _trial(self, weights: Sequence[Tensor], t: Tensor) -> tuple[Tensor, Tensor]:
         change, slope = network.change(weights, t - self.tspan[0], self.span)
@@ -60,17 +59,15 @@ class NNODE(nn.Module):
 
     def forward(self, times: Any) -> Tensor:
         """N times give N x D values."""
-        if not isinstance(times, Tensor):
-            times = arguments.numbers("times", times)
-        return self._trial(list(self.weights), self._placed(times.reshape(-1)))[0]
+        return self._trial(list(self.weights), self._placed(times))[0]
 
-    def loss(self, grid: Tensor | None = None) -> Tensor:
-        """The mean of (u' - f)² on the grid, or on other times that are on the device."""
-        t = self.grid if grid is None else grid
+    def loss(self, grid: Any = None) -> Tensor:
+        """The mean of (u' - f)² on the grid, or on other times."""
+        t = self.grid if grid is None else self._placed(grid)
         with phase("forward"):
             u, slope = self._trial(list(self.weights), t)
         with phase("f"):
-            rates = self.rhs.differenced(t, u, self.span) if self.differenced else self.rhs(t, u)
+            rates = self.rhs.differentiable(t, u, self.span)
         return (slope - rates).square().mean()
 
     def fit(self, method: str = "lm", iterations: int = 50) -> "NNODE":
@@ -94,7 +91,8 @@ class NNODE(nn.Module):
         return advance
 
     def _adam(self) -> Iterator[None]:
-        optimizer = torch.optim.Adam(self.parameters(), 1e-3)
+        eps = max(1e-8, 2 * torch.finfo(self.u0.dtype).tiny)  # 1e-8 is 0 in fp16.
+        optimizer = torch.optim.Adam(self.parameters(), 1e-3, eps=eps)
         while True:
             optimizer.zero_grad()
             self.loss().backward()

@@ -2,11 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from stepbench.errors import InputError
 
@@ -17,35 +20,65 @@ def _gist(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split()).split('. ')[0]:.160}"
 
 
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Otherwise `torch.where(t < 1, 9.81, 0.0)` would round to float32 in a float64 problem."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.promote_types(before, dtype))
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class _Escape(BaseException):
+    """f was about to take u out of autograd's graph. No `except Exception` in f may catch it."""
+
+
+class _Watch(TorchFunctionMode):
+    EXITS = (
+        "__float__",
+        "__array__",
+        "item",
+        "tolist",
+        "numpy",
+        "detach",
+        "tensor",
+        "as_tensor",
+        "new_tensor",
+    )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self.EXITS and any(
+            getattr(leaf, "requires_grad", False) for leaf in tree_leaves(args)
+        ):
+            raise _Escape
+        return func(*args, **kwargs or {})
+
+
 class RightSide:
     """`batched` says whether f runs once under vmap, or once for each point; `note` says why."""
 
-    def __init__(self, f: Function, u0: Tensor, time: float, batched: bool) -> None:
+    def __init__(self, f: Function, u0: Tensor, tspan: tuple[float, float], batched: bool) -> None:
         if not callable(f):
             raise InputError(f"f must be a function f(t, u), not {type(f).__name__}")
         if batched not in (True, False):
             raise InputError(f"ode_batch_eval must be True or False, not {batched!r}")
-        self.f, self.batched, self.note = f, batched, ""
-        self._mapped = torch.vmap(self._one)
-        t, u = u0.new_full((2,), time), u0.expand(2, -1)
-        try:
-            with torch.no_grad():
-                if batched and (obstacle := self._obstacle(t, u)):
-                    self.batched = False
-                    self.note = (
-                        "f cannot be batched, so it is called once for each point, which is slow "
-                        f"({obstacle}). To batch it, use torch.where for an if, torch's functions "
-                        "for math's or NumPy's, and return a list or torch.stack."
-                    )
-                if not self.batched and u0.is_cpu:
-                    self._one(t[0].clone(), u0.clone())
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(
-                f"f(t, u) failed at t = {time:g} and u = u0 ({_gist(error)}). It gets t as a "
-                f"scalar tensor and u as one of length {len(u0)}, both {u0.dtype} on {u0.device}."
-            ) from error
+        self.f, self.differenced = f, False
+        # u0 belongs to the start, but f may be singular just there.
+        times = [tspan[0] + share * (tspan[1] - tspan[0]) for share in (1e-3, 0.382, 0)]
+        with torch.no_grad():
+            obstacle = self._obstacle(u0.new_full((2,), times[0]), u0.expand(2, -1))
+            self.mappable = obstacle is None
+            self.batched, self.note = batched and self.mappable, ""
+            if obstacle and u0.is_cpu:
+                self._try_one_point(times, u0)
+        if batched and obstacle:
+            self.note = (
+                f"f cannot be batched, so it is called once for each point, which is slow "
+                f"({obstacle}). To batch it, use torch.where for an if and torch's functions for "
+                "math's or NumPy's, keep its tensors on u's device, and return a list."
+            )
         if not (self.batched or u0.is_cpu):
             why = self.note or "Leave ode_batch_eval at True."
             raise InputError(f'on {u0.device}, f must be batched; or pass device="cpu". {why}')
@@ -53,6 +86,7 @@ class RightSide:
             warnings.warn(self.note, stacklevel=3)
 
     def _obstacle(self, t: Tensor, u: Tensor) -> str | None:
+        self.batched = True
         try:
             self(t, u)
         except InputError:
@@ -60,6 +94,21 @@ class RightSide:
         except Exception as error:  # If f fails on one point too, that is what gets reported.
             return _gist(error)
         return None
+
+    def _try_one_point(self, times: list[float], u0: Tensor) -> None:
+        for time in times:
+            try:
+                with _default_dtype(u0.dtype):
+                    self._one(u0.new_full((), time), u0.clone())
+                return
+            except InputError:
+                raise
+            except Exception as error:
+                if time == times[-1]:
+                    raise InputError(
+                        f"f(t, u) failed at t = {time:g} and u = u0 ({_gist(error)}). It gets t as "
+                        f"a scalar tensor and u as one of length {len(u0)}, both {u0.dtype}."
+                    ) from error
 
     def _one(self, t: Tensor, u: Tensor) -> Tensor:
         value = self.f(t, u)
@@ -105,10 +154,11 @@ class RightSide:
     def __call__(self, t: Tensor, u: Tensor) -> Tensor:
         """N times and N x D states give N x D rates."""
         t, u = t.clone(), u.clone()  # f may change its arguments.
-        if self.batched:
-            rates: Tensor = self._mapped(t, u)
-            return rates
-        return torch.stack(list(map(self._one_or_nan, t.unbind(), u.unbind())))
+        with _default_dtype(u.dtype):
+            if self.batched:
+                rates: Tensor = torch.vmap(self._one)(t, u)
+                return rates
+            return torch.stack(list(map(self._one_or_nan, t.unbind(), u.unbind())))
 
     def jacobians(self, t: Tensor, u: Tensor, rates: Tensor, span: float) -> Tensor:
         """∂f/∂u at each point, by differences: autograd misses what passes through `math`."""
@@ -121,23 +171,16 @@ class RightSide:
         changes = self(t.repeat_interleave(size), moved).view(-1, size, size) - rates[:, None]
         return changes.mT / steps
 
-    def hides_gradient(self, t: Tensor, u: Tensor, span: float) -> bool:
-        """Whether autograd's ∂f/∂u is wrong here, as after `math.sin` or `torch.tensor([...])`."""
-        given = u.detach().requires_grad_()
-        with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+    def differentiable(self, t: Tensor, u: Tensor, span: float) -> Tensor:
+        """The rates with the right gradient, which comes from differences once f has hidden u."""
+        if self.mappable or not u.requires_grad:
+            return self(t, u)
+        if not self.differenced:
             try:
-                rates = self(t, given)
-                totals = rates.sum(0) + 0 * given.sum()
-                rows = [torch.autograd.grad(each, given, retain_graph=True)[0] for each in totals]
-            except RuntimeError:  # NumPy refuses such a tensor.
-                return True
-        differences = self.jacobians(t, u, rates.detach(), span)
-        gaps = (torch.stack(rows, 1) - differences).abs()
-        share = min(0.5, max(2e-3, 30 * torch.finfo(u.dtype).eps ** 0.5))
-        return bool((gaps > share * differences.abs().amax((0, 2), keepdim=True)).any())
-
-    def differenced(self, t: Tensor, u: Tensor, span: float) -> Tensor:
-        """The rates, with a gradient that comes from `jacobians`."""
+                with _Watch():
+                    return self(t, u)
+            except _Escape:
+                self.differenced = True
         rates = self(t, fixed := u.detach())
         by_state = self.jacobians(t, fixed, rates.detach(), span).detach()
         return rates + (by_state @ (u - fixed)[..., None])[..., 0]

@@ -7,6 +7,7 @@ solution is linear in. Where one network does not reach the tolerance, the piece
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from numbers import Real
 from typing import Any, NamedTuple
@@ -160,11 +161,10 @@ class _Marcher:
         excess = added / max(allowed, ROUNDINGS * self.eps * check.size)
         return piece, check if excess <= 1 else None, excess
 
-    def march(self, local: float) -> Solution:
-        """Cross the interval once. A piece may add its share of the error `local`."""
+    def march(self, local: float, carried: Tensor) -> Solution:
+        """Cross the interval, from the error `carried`. A piece may add its share of `local`."""
         found = Solution(self.tspan, self.u0, self.basis, note=self.rhs.note)
         (start, goal), length, first = self.tspan, self.whole, self.u0
-        carried = torch.zeros(len(first), dtype=torch.float64, device="cpu")
         while start != goal:
             end = goal if abs(goal - start) <= 1.1 * abs(length) else start + length
             length = end - start
@@ -223,18 +223,20 @@ def solve(
     whole_number("the number of equations", len(first), MOST_EQUATIONS)
     fits = min(600, 10 + 40_000 // len(first) ** 2) if max_fits is None else max_fits
     span = arguments.time_span(tspan, first.dtype)
-    rhs = RightSide(f, first, sum(span) / 2, ode_batch_eval)
+    rhs = RightSide(f, first, span, ode_batch_eval)
     marcher = _Marcher(rhs, first, span, seed, whole_number("max_fits", fits, 10**6))
 
     local = float(tol) / MARGIN / 2
-    best = marcher.march(local)
+    march = partial(marcher.march, carried=first.cpu().double() - arguments.numbers("u0", u0))
+    best = march(local)
     # Errors that grow along the way need tighter pieces, and so does a solution far below 1.
     aim = tol * min(1, marcher.size + best.error)
     while aim < MARGIN * best.error < math.inf and marcher.fits > 0:
         local = max(1e-200, min(local, best.error) * 0.02 * aim / best.error)
-        before, best = best, min(best, marcher.march(local), key=lambda each: each.error)
-        if best.error > before.error / 2:
-            break
+        before, best = best, min(best, march(local), key=lambda each: each.error)
+        sizes = (float(piece.first.abs().max()) or math.inf for piece in best.pieces)
+        if best.error > before.error / 2 and local < marcher.eps * min(sizes):
+            break  # Every piece is down to rounding.
     if best.converged and not MARGIN * best.error <= tol:
         best.reason = (
             f"its error is about {best.error:.0e}, not safely within tol; raise tol, or shorten "
