@@ -1,6 +1,6 @@
 # `make` alone lists the targets.
 .DEFAULT_GOAL := help
-.PHONY: help setup report validate render lab test lint bench
+.PHONY: help setup report validate render lab test lint bench data
 
 PYTHON ?= python3
 
@@ -41,6 +41,7 @@ help:
 	@echo '                [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
 	@echo 'make validate   replay reports under strict nbval [OUT=dir]'
 	@echo 'make render     rebuild a report from its stored results [OUT=dir]'
+	@echo 'make data       fetch the results that others have published for recent GPUs'
 	@echo 'make lab        open the notebooks in JupyterLab'
 	@echo 'make test       lint, type-check and test'
 	@echo 'make bench      measure stepbench against its own targets [ONLY=name]'
@@ -74,6 +75,9 @@ validate: $(READY)
 
 render: $(READY)
 	@$(PY) -m stepbench render $(or $(call flag,out,OUT),$(if $(call given,PROFILE),--out=$(call quote,reports/local-$(call given,PROFILE))))
+
+data: $(READY)
+	@$(PY) -m stepbench data
 
 lab: $(READY)
 	$(PY) -m jupyterlab --ServerApp.root_dir=. notebooks/01_cnn.ipynb

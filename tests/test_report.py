@@ -167,7 +167,7 @@ def test_source_notebooks_are_clean_and_measure_under_nbval(tmp_path):
     (tmp_path / "notebooks").mkdir()
     for source in sources:
         assert not any(cell.get("outputs") for cell in nbformat.read(source, 4).cells)
-        parameters = {"profile": "smoke"} if source.name != studies.SUMMARY else {}
+        parameters = {"profile": "smoke"} if "profile" in papermill.inspect_notebook(source) else {}
         copy = tmp_path / "notebooks" / source.name
         papermill.execute_notebook(source, copy, parameters, prepare_only=True)
     command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "notebooks"]

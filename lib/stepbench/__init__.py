@@ -8,8 +8,9 @@ from stepbench.timing.phases import phase
 
 if TYPE_CHECKING:
     from stepbench.comparing import compare
+    from stepbench.results.auditing import audit
     from stepbench.results.comparison import Comparison, Comparisons
-    from stepbench.results.frame import load
+    from stepbench.results.loading import load
     from stepbench.sweeping import sweep
     from stepbench.timing.measurement import Measurement, measure
 
@@ -22,6 +23,7 @@ __all__ = [
     "MeasurementError",
     "StepbenchError",
     "Unsupported",
+    "audit",
     "compare",
     "load",
     "measure",
@@ -33,9 +35,10 @@ __all__ = [
 _HOMES = {
     "Comparison": "results.comparison",
     "Comparisons": "results.comparison",
+    "audit": "results.auditing",
     "compare": "comparing",
     "Measurement": "timing.measurement",
-    "load": "results.frame",
+    "load": "results.loading",
     "measure": "timing.measurement",
     "sweep": "sweeping",
 }

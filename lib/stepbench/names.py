@@ -1,5 +1,6 @@
 """The vocabulary of cases: modes, precisions, profiles and devices."""
 
+import re
 from collections.abc import Sequence
 
 from stepbench.errors import InputError, choose
@@ -23,6 +24,10 @@ ALIASES = {"double": "fp64", "single": "fp32", "float": "fp32", "half": "fp16"}
 def precision(name: object) -> str:
     known = choose("precision", name, [*PRECISIONS, *ALIASES])
     return ALIASES.get(known, known)
+
+
+def family(model: str) -> str:
+    return re.split(r"\d|_", model.replace("wide_", "wide "))[0]
 
 
 def device(name: object, available: Sequence[str]) -> str:

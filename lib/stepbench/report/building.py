@@ -91,11 +91,14 @@ def report(folder: Path, pages: list[Page], fresh: bool = False) -> list[str]:
 
         notebooks = {}
         for number, page in enumerate(pages, 1):
-            print(f"[{number}/{len(pages) + 1}] {page.title}", file=sys.stderr, flush=True)
-            parameters = page.parameters | {"out": ".", "fresh": fresh}
+            heading = page.obstacle or page.title
+            print(f"[{number}/{len(pages) + 1}] {heading}", file=sys.stderr, flush=True)
+            measures = page.study != "community"
+            parameters = page.parameters | {"out": "."} | ({"fresh": fresh} if measures else {})
             try:
                 source = studies.source(studies.NOTEBOOKS[page.study])
-                notebooks[page.name] = execution.execute(source, parameters, folder, measure=True)
+                if not page.obstacle:
+                    notebooks[page.name] = execution.execute(source, parameters, folder, measures)
                 page.failure = None
             except execution.NotebookFailed as error:
                 page.failure = str(error)
@@ -115,7 +118,11 @@ def render(folder: Path) -> list[str]:
                 raise InputError(
                     f"{folder} holds the study {page.study!r}; upgrade stepbench to render it"
                 )
-            if not page.failure:
+            if page.obstacle:
+                print(page.obstacle, file=sys.stderr)
+                if (kept := folder / f"{page.name}.ipynb").exists():
+                    notebooks[page.name] = nbformat.read(kept, as_version=4)
+            elif not page.failure:
                 print(page.title, file=sys.stderr, flush=True)
                 source = studies.source(studies.NOTEBOOKS[page.study])
                 known = papermill.inspect_notebook(str(source))

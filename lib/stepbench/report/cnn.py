@@ -18,10 +18,6 @@ CLEAR = 1.1
 ACTIVITY = {"infer": "inference", "fwd-bwd": "forward and backward", "train": "training"}
 
 
-def family(model: str) -> str:
-    return re.split(r"\d|_", model.replace("wide_", "wide "))[0]
-
-
 def arrange(cases: pd.DataFrame) -> pd.DataFrame:
     """The cases with `family` and `label` columns, in the order in which figures list them."""
     cases = cases.reindex(columns=cases.columns.union(["size"], sort=False)).dropna(subset="model")
@@ -30,7 +26,7 @@ def arrange(cases: pd.DataFrame) -> pd.DataFrame:
     for column, form in (("batch", ", batch {}"), ("size", ", {} px"), ("device", ", {}")):
         if cases[column].nunique() > 1:
             labels = labels + cases[column].map(form.format)
-    cases = cases.assign(family=cases.model.map(family), label=labels)
+    cases = cases.assign(family=cases.model.map(names.family), label=labels)
 
     def rank(column: pd.Series) -> pd.Series:
         if column.name == "model":  # resnet50 before resnet101

@@ -30,6 +30,8 @@ COLOURS = {
     "fp64": BLACK,
     "amp-fp16": PINK,
     "amp-bf16": GREEN,
+    "peak": RED,
+    "bandwidth": GREY,
     "transfer": PINK,
     "aev": PINK,
     "forward": SKY,

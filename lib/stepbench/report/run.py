@@ -57,7 +57,9 @@ class Run:
         timeout: float | None = None,
     ) -> pd.DataFrame:
         """`sb.sweep` into this run."""
-        if not self.replay:
+        if not self.replay and grid == []:
+            self._note(part, "results", [])
+        elif not self.replay:
             cases = sweeping.sweep(
                 build, grid, self.folder, seconds, timeout, fresh=self.fresh, progress=part
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepbench import names, places
 from stepbench.errors import InputError, choose, duration, whole_number
+from stepbench.results import community
 from stepbench.results.record import slug
 from stepbench.timing import machine, worker
 from stepbench.workloads import digits
@@ -17,6 +18,8 @@ NOTEBOOKS = {
     "sgd": "03_sgd.ipynb",
     "ani": "04_ani.ipynb",
     "ode": "05_ode.ipynb",
+    "published": "06_published.ipynb",
+    "community": "07_community.ipynb",
 }
 # The options that each study's notebook takes, beside `seconds` and `timeout`.
 OPTIONS = {
@@ -24,6 +27,8 @@ OPTIONS = {
     "sgd": ("mnist",),
     "ani": ("molecules", "reading", "batch"),
     "ode": (),
+    "published": (),
+    "community": (),
 }
 READING = ("limit", "seed", "key", "energy_unit", "length_unit", "force_unit", "gradients")
 SUMMARY = "summary.ipynb"
@@ -38,6 +43,12 @@ class Page:
     study: str
     parameters: dict[str, Any]
     failure: str | None = None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot be executed on this machine, which is no failure."""
+        absent = self.study == "community" and not community.available()
+        return f"{self.title}: {community.ABSENT}" if absent else None
 
 
 def source(notebook: str) -> Path:
@@ -115,7 +126,14 @@ def plan(
         own = shared | {name: options[name] for name in OPTIONS[study] if name in options}
         if study == "ani" and "cnn" in studies:
             own.pop("batch", None)  # It counts images then.
-        for device in dict.fromkeys(map(machine.device, devices or ["auto"])):
+        chosen = list(dict.fromkeys(map(machine.device, devices or ["auto"])))
+        if study in ("published", "community"):  # one page for all devices
+            parameters = (
+                {"profile": profile, "devices": chosen, **own} if study == "published" else {}
+            )
+            pages.append(Page(Path(NOTEBOOKS[study]).stem, study.title(), study, parameters))
+            continue
+        for device in chosen:
             settings = [{"device": device}]
             if study == "cnn":
                 each = precisions or default_precisions(profile, device)

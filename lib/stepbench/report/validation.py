@@ -12,6 +12,7 @@ from stepbench import text
 from stepbench.errors import InputError
 from stepbench.report import building, execution
 from stepbench.report.run import MANIFEST, Run
+from stepbench.report.studies import Page
 
 
 def _faults(folder: Path, notebooks: list[Path]) -> list[str]:
@@ -51,6 +52,12 @@ def _replay(notebooks: list[Path]) -> bool:
     return done.returncode == 0
 
 
+def _skipped(folder: Path, page: Page) -> str | None:
+    if page.study == "community" and not any(folder.glob(f"{page.name}.*")):
+        return page.obstacle or f"{page.title}: skipped in this run; `make render` adds it now"
+    return page.obstacle
+
+
 def validate(path: Path) -> bool:
     """Whether every run at or directly under `path` replays to the very same outputs."""
     runs = (
@@ -63,7 +70,10 @@ def validate(path: Path) -> bool:
     valid = True
     for folder in runs:
         pages, _ = building.read_manifest(folder)
-        names = [page.name for page in pages if not page.failure]
+        skipped = {page.name: why for page in pages if (why := _skipped(folder, page))}
+        for why in skipped.values():
+            print(f"{folder}: {why}")
+        names = [page.name for page in pages if not page.failure and page.name not in skipped]
         notebooks = [folder / f"{name}.ipynb" for name in (*names, building.INDEX)]
         faults = _faults(folder, notebooks)
         if not faults and not _replay(notebooks):

@@ -1,7 +1,5 @@
-"""`load`: stored records as one table."""
+"""Results as one table: its columns, and a row for a record or for another tool's case."""
 
-import os
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean, median
@@ -10,8 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stepbench.errors import InputError
-from stepbench.results import record
+from stepbench.results import catalogue, record
 from stepbench.timing import stats
 from stepbench.timing.measurement import cautions
 
@@ -26,6 +23,8 @@ OUTCOME = (
     *("device_name", "status", "reason", *WHOLE, *REAL, "memory_kind", "dtype", "cautions"),
     *("threads", "torch", "measured_at", "run", "file", "samples"),
 )
+# What two results may differ in. A parameter with one of these names fills that column too.
+CONTEXT = ("source", "timed_region", "tf32", "system", "cpu", "driver", "cuda", "rocm", "cudnn")
 PHASE = "phase_{}_s"
 
 
@@ -38,24 +37,49 @@ def column_for(parameter: str) -> str:
     return f"param_{parameter}" if taken else parameter
 
 
+def _statistics(samples: list[float]) -> dict[str, Any]:
+    low, high = stats.median_interval(samples) if min(samples) > 0 else (None, None)
+    cells = {"n": len(samples), "median_s": median(samples), "mean_s": fmean(samples)}
+    return cells | {"low_s": low, "high_s": high, "samples": np.array(samples, dtype=float)}
+
+
+def foreign_row(facts: dict[str, Any]) -> dict[str, Any]:
+    """What follows from what another tool's file says. Without samples, rates are at the mean."""
+    cells: dict[str, Any] = {"status": "ok", **facts}
+    cells |= _statistics(facts["samples"]) if "samples" in facts else {}
+    seconds = cells.get("median_s", cells.get("mean_s", 0))
+    if cells["batch"] and cells["timed_region"] != "an epoch":
+        images = cells["batch"] * cells["workers"]
+        each = catalogue.flops_an_image(cells.get("model"), cells["mode"], cells.get("size"))
+        if each and cells["workload"] == "cnn":
+            cells["flops"] = each * images
+        if seconds > 0:
+            cells["throughput"] = images / seconds
+            cells["flops_per_s"] = cells.get("flops") and cells["flops"] / seconds
+    return cells
+
+
+def seconds_of(frame: pd.DataFrame) -> pd.Series:
+    """The median step, or the mean where only that is known."""
+    return frame.median_s.fillna(frame.mean_s)
+
+
 def row(case: record.Record, path: Path | None) -> dict[str, Any]:
     copied = ("workload", "device", "device_name", "status", "reason", "measured_at", "load")
-    cells = {name: case.get(name) for name in copied}
-    cells |= {"workers": 1, "torch": case["environment"].get("versions", {}).get("torch")}
+    cells: dict[str, Any] = {name: case.get(name) for name in copied}
+    versions, copies = case["environment"].get("versions", {}), case["workload"] == "cnn"
+    cells |= {name: versions.get(name) for name in ("torch", "driver", "cuda", "rocm", "cudnn")}
+    cells |= {name: case["environment"].get(name) for name in ("system", "cpu")}
+    cells |= {"workers": 1, "source": "stepbench", "tf32": case.get("tf32")}
+    cells["timed_region"] = catalogue.COPY_AND_STEP if copies else catalogue.STEP
     if path:
         cells |= {"run": path.parent.parent.name, "file": path.name}
     if case["status"] == "ok":
         copied_ok = ("ops", "first_step_s", "peak_memory", "memory_kind", "flops", "dtype")
         cells |= {name: case.get(name) for name in (*copied_ok, "matmul_flops_per_s")}
-        samples = case["samples"]
-        middle, interval = median(samples), stats.median_interval(samples)
+        cells |= _statistics(case["samples"])
+        middle, interval = cells["median_s"], (cells["low_s"], cells["high_s"])
         cells |= {
-            "n": len(samples),
-            "median_s": middle,
-            "low_s": interval[0],
-            "high_s": interval[1],
-            "mean_s": fmean(samples),
-            "samples": np.array(samples, dtype=float),
             "threads": (case.get("flags") or {}).get("threads"),
             "cautions": "; ".join(cautions(case, interval)) or None,
         }
@@ -69,13 +93,17 @@ def row(case: record.Record, path: Path | None) -> dict[str, Any]:
     return cells | {column_for(name): _hashable(value) for name, value in case["params"].items()}
 
 
+def parameters(frame: pd.DataFrame) -> list[str]:
+    """The columns beyond the standard ones."""
+    standard = (*IDENTITY, *OUTCOME, *CONTEXT, "reused")
+    return [name for name in frame if name not in standard and not name.startswith("phase_")]
+
+
 def table(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     """Rows as a table that has every standard column, with the parameters in front."""
     frame = pd.DataFrame(list(rows))
-    extra = [name for name in frame.columns if name not in (*IDENTITY, *OUTCOME)]
-    phases = [name for name in extra if name.startswith("phase_")]
-    params = [name for name in extra if name not in (*phases, "reused")]
-    order = [*IDENTITY, *params, *OUTCOME, *phases, *({"reused"} & set(extra))]
+    phases = [name for name in frame.columns if name.startswith("phase_")]
+    order = [*IDENTITY, *parameters(frame), *OUTCOME, *CONTEXT, *phases, *{"reused"} & set(frame)]
     kinds = dict.fromkeys(WHOLE, "Int64") | dict.fromkeys(REAL, "float64")
     return frame.reindex(columns=order).astype(kinds)
 
@@ -94,44 +122,3 @@ def to_csv(frame: pd.DataFrame) -> str:
 
     flat = frame.drop(columns="samples").astype(object).map(inert).rename(columns=inert)
     return str(flat.to_csv(index=False, lineterminator="\n"))
-
-
-def _files(path: Path) -> list[Path]:
-    if path.is_file():
-        return [path]
-    if not path.is_dir():
-        raise InputError(f"{path} does not exist; give a run's folder, such as reports/local-quick")
-    own = path.glob("*.json") if path.resolve().name == "results" else ()
-    found = sorted(f for f in (*own, *path.rglob("results/*.json")) if not f.name.startswith("."))
-    if not found and (path / "comparisons").is_dir():
-        raise InputError(
-            f"{path} holds comparisons and no cases; call `sb.compare` with the same `out` to "
-            f"read one"
-        )
-    if not found:
-        raise InputError(
-            f"{path} holds no results/*.json; measure with `stepbench run --out` first"
-        )
-    return found
-
-
-def load(path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> pd.DataFrame:
-    """One row for each stored case in a run, a folder of runs, one record, or a list of these.
-
-    A damaged record is named in a warning and in `.attrs["damaged"]`; the others still load.
-    """
-    paths = [path] if isinstance(path, str | os.PathLike) else path
-    roots = (Path(os.path.abspath(os.path.expanduser(each))) for each in paths)
-    rows, damaged = [], []
-    for file in dict.fromkeys(file for root in roots for file in _files(root)):
-        try:
-            rows.append(row(record.read(file), file))
-        except record.Damaged as error:
-            damaged.append(str(error))
-    if damaged and not rows:
-        raise InputError("no record could be read: " + "; ".join(damaged[:5]))
-    for message in damaged:
-        warnings.warn(f"{message} (left out)", stacklevel=2)
-    frame = table(rows)
-    frame.attrs["damaged"] = damaged
-    return frame

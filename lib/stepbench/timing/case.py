@@ -124,6 +124,15 @@ def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any
     }
 
 
+def totals(payload: bytes, steps: int) -> list[float]:
+    """The seconds of each of the first `steps` steps, with no phases marked."""
+    clock = Clock(devices.in_use)
+    build, params, _ = unpack(payload)
+    clock.warm(lambda: build_step(build, params))
+    step = clock.result
+    return [clock.warm(step), *(clock.total(step) for _ in range(steps - 1))]
+
+
 def _storable(value: Any) -> Any:
     if isinstance(value, list):
         return [_storable(item) for item in value]

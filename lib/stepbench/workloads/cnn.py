@@ -1,6 +1,7 @@
 """One step of a torchvision classification model on random images."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def default_size(model: str) -> int:
     return 299 if model == "inception_v3" else 224
 
 
-def _options(model: str, size: int) -> dict[str, Any]:
+def options(model: str, size: int) -> dict[str, Any]:
     if model.startswith("vit_"):
         return {"image_size": size}
     if model == "maxvit_t":
@@ -64,18 +65,39 @@ def build(
     `infer` is a forward pass without autograd; `fwd-bwd` adds the loss and its gradients; `train`
     adds momentum SGD. The defaults are the published protocol's.
     """
+    torch.backends.cudnn.benchmark = cudnn_benchmark
+    numbers = Precision(precision, select(device))
+    return assemble(model, mode, numbers, batch, size or default_size(model))
+
+
+def classic(
+    model: str, mode: str, precision: str, batch: int, classes: int, gpus: int, device: str
+) -> Step:
+    """As pytorch-gpu-benchmark runs it: torch's default for TF32, and `DataParallel`."""
+    numbers = Precision(precision, select(device))
+    torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = True
+    wrap = partial(torch.nn.DataParallel, device_ids=range(gpus)) if gpus > 1 else None
+    return assemble(model, mode, numbers, batch * gpus, 224, wrap, classes)
+
+
+def assemble(
+    model: str,
+    mode: str,
+    numbers: Precision,
+    batch: int,
+    size: int,
+    wrap: Callable[[torch.nn.Module], torch.nn.Module] | None = None,
+    classes: int = CLASSES,
+) -> Step:
     import torchvision
 
     choose("mode", mode, names.MODES)
-    size = size or default_size(model)
-    target = select(device)
-    numbers = Precision(precision, target)
-    torch.backends.cudnn.benchmark = cudnn_benchmark
-
-    network = torchvision.models.get_model(model, **_options(model, size))
+    target = numbers.device
+    network = torchvision.models.get_model(model, **options(model, size))
     network.to(target, numbers.storage).train(mode != "infer")
+    network = wrap(network) if wrap else network
     images = torch.randn(batch, 3, size, size, device="cpu").to(numbers.storage)
-    labels = torch.randint(CLASSES, (batch,), device=target)
+    labels = torch.randint(classes, (batch,), device=target)
 
     def infer() -> Any:
         with phase("transfer"):

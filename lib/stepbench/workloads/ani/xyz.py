@@ -69,7 +69,9 @@ def _forces(label: str, settings: dict[str, str], columns: dict[str, slice]) -> 
     named = [column for column in forces_keys(label) if column in columns]
     rivals = [] if label == "free_energy" else settings  # which the forces are the gradient of
     taken = {column for name in rivals for column in forces_keys(name)}
-    free: list[str] = [c for c in ("forces", "force", "ref_forces") if c in columns and c not in taken]
+    free: list[str] = [
+        c for c in ("forces", "force", "ref_forces") if c in columns and c not in taken
+    ]
     return named[:1] or (free if len(free) == 1 else [])
 
 

@@ -1,49 +1,21 @@
-"""The `stepbench` command. Commands import what they need, so that --help is instant."""
+"""The commands that measure, and that build and check reports."""
 
 import argparse
-import re
-import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from stepbench import __version__, names
-from stepbench.errors import InputError, StepbenchError, choose
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}; see `{self.prog} --help`")
-
-
-def _words(value: str) -> list[str]:
-    if not (words := re.findall(r"[^,\s]+", value)):
-        raise argparse.ArgumentTypeError("give at least one value")
-    return words
-
-
-def _numbers(value: str) -> list[int]:
-    try:
-        return [int(word) for word in _words(value)]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{value!r} is not a list of whole numbers") from None
-
-
-def _settings(value: str) -> dict[str, Any]:
-    truths = {"yes": True, "true": True, "no": False, "false": False}
-    pairs = [word.partition("=") for word in _words(value)]
-    if not all(name and given for name, _, given in pairs):
-        raise argparse.ArgumentTypeError(f"{value!r} is not a list of name=value")
-    return {n: int(v) if v.isdecimal() else truths.get(v.lower(), v) for n, _, v in pairs}
+from stepbench import names
+from stepbench.cli import arguments
+from stepbench.cli.arguments import numbers, settings, words
 
 
 def _add_case_options(parser: argparse.ArgumentParser, defaults: dict[str, str]) -> None:
     for flag, kind, meaning in (
-        ("mode", _words, ", ".join(names.MODES)),
-        ("precision", _words, ", ".join(names.PRECISIONS)),
-        ("batch", _numbers, "samples a step"),
-        ("size", _numbers, "image side in pixels"),
-        ("device", _words, "cpu, cuda:N, mps or auto"),
+        ("mode", words, ", ".join(names.MODES)),
+        ("precision", words, ", ".join(names.PRECISIONS)),
+        ("batch", numbers, "samples a step"),
+        ("size", numbers, "image side in pixels"),
+        ("device", words, "cpu, cuda:N, mps or auto"),
     ):
         default = defaults.get(flag, "the profile's")
         parser.add_argument(
@@ -61,7 +33,7 @@ def _run(args: argparse.Namespace) -> int:
     from stepbench.timing.measurement import SECONDS
     from stepbench.workloads import cnn
 
-    grid = {"model": [name for words in args.models for name in words]}
+    grid = {"model": [name for each in args.models for name in each]}
     grid |= {n: getattr(args, n) for n in ("mode", "precision", "batch", "size", "device")}
     grid = {name: values for name, values in grid.items() if values}
     seconds = SECONDS if args.seconds is None else args.seconds
@@ -90,11 +62,10 @@ def _render(args: argparse.Namespace) -> int:
 
 
 def _finish(out: Path, failures: list[str]) -> int:
-    for failure in failures:
-        print(f"stepbench: {failure}", file=sys.stderr)
+    status = arguments.complain(failures)
     if (out / "index.html").exists():
         print(out / "index.html")
-    return int(bool(failures))
+    return status
 
 
 def _validate(args: argparse.Namespace) -> int:
@@ -103,19 +74,10 @@ def _validate(args: argparse.Namespace) -> int:
     return int(not validate(args.out))
 
 
-def _parser() -> tuple[_Parser, dict[str, Any]]:
-    parser = _Parser(
-        prog="stepbench", description="Where does a PyTorch training step spend its time?"
-    )
-    parser.add_argument("--version", action="version", version=f"stepbench {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-
+def add(commands: Any) -> None:
     def command(name: str, action: Any, summary: str, out: str | None, out_help: str) -> Any:
-        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.set_defaults(action=action)
-        sub.add_argument(
-            "--out", type=lambda p: Path(p).expanduser(), default=out, metavar="DIR", help=out_help
-        )
+        sub = arguments.command(commands, name, action, summary)
+        sub.add_argument("--out", type=arguments.path, default=out, metavar="DIR", help=out_help)
         return sub
 
     lists = "Lists take commas or spaces: --batch 1,12."
@@ -127,7 +89,7 @@ def _parser() -> tuple[_Parser, dict[str, Any]]:
         "where cases are stored (default: %(default)s)",
     )
     run.epilog = lists
-    run.add_argument("models", nargs="+", type=_words, metavar="MODEL", help="such as resnet50")
+    run.add_argument("models", nargs="+", type=words, metavar="MODEL", help="such as resnet50")
     _add_case_options(
         run,
         {"mode": "train", "precision": "fp32", "batch": "12", "size": "224", "device": "the best"},
@@ -142,11 +104,11 @@ def _parser() -> tuple[_Parser, dict[str, Any]]:
     )
     report.epilog = lists
     report.add_argument(
-        "--study", type=_words, action="extend", help="studies to run (default: all)"
+        "--study", type=words, action="extend", help="studies to run (default: all)"
     )
     report.add_argument("--profile", default="quick", help="smoke, quick (the default) or full")
     report.add_argument(
-        "--model", type=_words, action="extend", help="models (default: the profile's)"
+        "--model", type=words, action="extend", help="models (default: the profile's)"
     )
     report.add_argument(
         "--mnist", help="sample, download or a folder of IDX files (default: the profile's)"
@@ -155,7 +117,7 @@ def _parser() -> tuple[_Parser, dict[str, Any]]:
         "--molecules", help="an HDF5, extended XYZ or npz file (default: the shipped set)"
     )
     report.add_argument(
-        "--reading", type=_settings, help='how to read it: "energy_unit=kcal/mol gradients=yes"'
+        "--reading", type=settings, help='how to read it: "energy_unit=kcal/mol gradients=yes"'
     )
     _add_case_options(report, {"device": "the best"})
 
@@ -173,36 +135,3 @@ def _parser() -> tuple[_Parser, dict[str, Any]]:
         "reports",
         "a run, or a folder of runs (default: %(default)s)",
     )
-    return parser, commands.choices
-
-
-def _dispatch(argv: Sequence[str]) -> int:
-    parser, commands = _parser()
-    if argv and not argv[0].startswith("-"):
-        choose("command", argv[0], commands)
-        flags = re.findall(r"--[a-z-]+", commands[argv[0]].format_help())
-        for word in argv[1:]:
-            if word.startswith("--") and word != "--":
-                choose("option", word.partition("=")[0], dict.fromkeys(flags))
-    args = parser.parse_args(argv)
-    if "action" not in args:
-        parser.print_help()
-        return 0
-    return int(args.action(args))
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    try:
-        return _dispatch(sys.argv[1:] if argv is None else argv)
-    except StepbenchError as error:
-        print(f"stepbench: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except OSError as error:
-        print(f"stepbench: {error}; what was stored is intact", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print(
-            "\nstepbench: interrupted. Finished cases are stored; run again to resume.",
-            file=sys.stderr,
-        )
-        return 130

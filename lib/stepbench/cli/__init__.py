@@ -1,0 +1,63 @@
+"""The `stepbench` command. Commands import what they need, so that --help is instant."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from stepbench import __version__
+from stepbench.cli import measuring, others
+from stepbench.errors import InputError, StepbenchError, choose
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def _parser() -> tuple[_Parser, dict[str, Any]]:
+    parser = _Parser(
+        prog="stepbench", description="Where does a PyTorch training step spend its time?"
+    )
+    parser.add_argument("--version", action="version", version=f"stepbench {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    measuring.add(commands)
+    others.add(commands)
+    return parser, commands.choices
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    parser, commands = _parser()
+    if argv and not argv[0].startswith("-"):
+        choose("command", argv[0], commands)
+        flags = re.findall(r"--[A-Za-z][\w-]*", commands[argv[0]].format_help())
+        for word in argv[1:]:
+            if word.startswith("--") and word != "--":
+                choose("option", word.partition("=")[0], dict.fromkeys(flags))
+    args = parser.parse_args(argv)
+    if "action" not in args:
+        parser.print_help()
+        return 0
+    return int(args.action(args))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except StepbenchError as error:
+        print(f"stepbench: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        print(f"stepbench: {error}; what was stored is intact", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(
+            "\nstepbench: interrupted. Finished cases are stored; run again to resume.",
+            file=sys.stderr,
+        )
+        return 130

@@ -1,0 +1,275 @@
+"""`audit`: rules that any benchmark's results must obey. docs/published.md gives their reasons."""
+
+import math
+from collections.abc import Hashable, Iterator
+from itertools import combinations
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from stepbench import names, text
+from stepbench.errors import InputError
+from stepbench.results import catalogue, frame
+from stepbench.timing import stats
+
+WRONG, UNUSUAL = "wrong", "unusual"
+RUN = ["run", "workload", "device_name", "device", "timed_region", "mode"]
+SETTING = [*RUN, "precision", "batch", "size", "workers"]
+COLUMNS = ["rule", "severity", "message", *SETTING, "models", "cases", "rows"]
+
+# Winograd's and FFT convolutions save up to 4x of the arithmetic, and clocks boost.
+OVER_PEAK = {WRONG: 5, UNUSUAL: 2}
+NO_DEVICE_REACHES = {"fp64": 1e15}  # FLOP/s; in the other precisions, twenty times as many
+INVERTED = {WRONG: 4, UNUSUAL: 1.5}
+HOST_S = 100e-6  # more than a slow host takes to issue one operation
+
+
+class Fault(NamedTuple):
+    """One case's, with any others that show it. A finding quotes its largest fault."""
+
+    severity: str
+    size: float
+    words: str
+    rows: tuple[Any, ...]
+
+
+Case = Any  # a row, as a named tuple, with `seconds` and its place as `Index`
+
+
+def _known(value: Any) -> bool:
+    return value is not None and value is not pd.NA and value == value
+
+
+def _key(case: Case, columns: list[str]) -> tuple[Hashable, ...]:
+    return tuple(v if _known(v := getattr(case, name)) else None for name in columns)
+
+
+def _groups(cases: list[Case], columns: list[str]) -> list[list[Case]]:
+    groups: dict[Hashable, list[Case]] = {}
+    for case in cases:
+        groups.setdefault(_key(case, columns), []).append(case)
+    return list(groups.values())
+
+
+def _grade(value: float, limits: dict[str, Any]) -> str | None:
+    return next((severity for severity, limit in limits.items() if value > limit), None)
+
+
+def _name(case: Case) -> str:
+    return " ".join(str(v) for v in _key(case, ["model", "variant"]) if v) or "the step"
+
+
+def _samples(case: Case) -> np.ndarray:
+    listed = isinstance(case.samples, np.ndarray | list | tuple)
+    return np.asarray(case.samples if listed else (), float)
+
+
+def not_positive(case: Case) -> Iterator[Fault]:
+    times = np.append(_samples(case), [t for t in (case.median_s, case.mean_s) if _known(t)])
+    if len(bad := times[~(np.isfinite(times) & (times > 0))]):
+        yield Fault(WRONG, len(bad), f"{_name(case)} has a time of {bad[0]:g} s", (case,))
+    for phase, seconds in case.phases.items():
+        if seconds < 0:
+            yield Fault(WRONG, 0, f"{_name(case)} spends {seconds:g} s in {phase}", (case,))
+
+
+def rate(case: Case) -> Iterator[Fault]:
+    if not _known(case.flops):
+        return
+    achieved = case.flops / case.seconds
+    cards = case.workers if _known(case.workers) else 1
+    words = f"{_name(case)} in {text.seconds(case.seconds)} is {text.flop_rate(achieved)}"
+    if achieved > cards * NO_DEVICE_REACHES.get(case.precision, 2e16):
+        yield Fault(WRONG, math.inf, f"{words}, which no device reaches", (case,))
+        return
+    if _known(case.matmul_flops_per_s):  # Convolutions can have far better kernels than products.
+        peak, what = case.matmul_flops_per_s, "the device's measured matrix-product rate"
+        limits = OVER_PEAK if case.dtype in ("float32", "float64") else {UNUSUAL: 5}
+    elif one := catalogue.peak(str(case.device_name), str(case.precision)):
+        peak, what, limits = cards * one, "the card's peak", OVER_PEAK
+    else:
+        return
+    if severity := _grade(over := achieved / peak, limits):
+        yield Fault(severity, over, f"{words}, {text.ratio(over)} {what}", (case,))
+
+
+def phases(case: Case) -> Iterator[Fault]:
+    if not case.phases:
+        return
+    total = sum(case.phases.values())
+    gap = total / case.seconds - 1
+    words = f"the phases of {_name(case)} add up to {total / case.seconds:.0%} of its time"
+    if gap > 0.02:
+        extra = (p for p, s in case.phases.items() if abs(total - s - case.seconds) < 1e-3 * total)
+        hint = (
+            f"; they fit without {phase}, so another includes it"
+            if (phase := next(extra, ""))
+            else ""
+        )
+        yield Fault(WRONG, gap, words + hint, (case,))
+    elif gap < (-0.02 if "other" in case.phases else -0.1):
+        yield Fault(WRONG if "other" in case.phases else UNUSUAL, -gap, words, (case,))
+
+
+def warm_up(case: Case) -> Iterator[Fault]:
+    if len(samples := _samples(case)) >= 8:
+        first, later = samples[0], np.sort(samples[len(samples) // 4 :])
+        if (size := first / later[len(later) // 2]) > 1.5 and first > 1.2 * later[-1]:
+            words = f"the first step of {_name(case)} took {text.ratio(size)} the later ones"
+            yield Fault(UNUSUAL, size, words, (case,))
+
+
+def drift(case: Case) -> Iterator[Fault]:
+    if abs(change := stats.drift(_samples(case).tolist())) > 0.1:
+        way = f"{'rose' if change > 0 else 'fell'} {abs(change):.0%}"
+        words = f"the time of {_name(case)} {way} from the first third of its steps to the last"
+        yield Fault(UNUSUAL, abs(change), words, (case,))
+
+
+def family(cases: list[Case]) -> Iterator[Fault]:
+    """The surer it is that one model has more to do, the less it may be faster."""
+    models = catalogue.models()
+    known = [case for case in cases if case.workload == "cnn" and case.model in models]
+    known.sort(key=lambda case: models[case.model].infer_flops)
+    for group in _groups(known, ["family"]):
+        for small, large in combinations(group, 2):
+            if small.model in models[large.model].contains:
+                limits, why = INVERTED, "though it has all of that model's layers and more"
+            elif models[large.model].infer_flops > 1.2 * models[small.model].infer_flops:
+                limits, why = {UNUSUAL: 2}, "though it does more arithmetic"
+                if models[large.model].infer_ops > models[small.model].infer_ops:
+                    limits, why = {WRONG: 5, **limits}, f"{why} in more operations"
+            else:
+                continue
+            if severity := _grade(size := small.seconds / large.seconds, limits):
+                words = (
+                    f"{large.model} ({text.seconds(large.seconds)}) is {text.gain(size)} than "
+                    f"{small.model} ({text.seconds(small.seconds)}), {why}"
+                )
+                yield Fault(severity, size, words, (large, small))
+
+
+def _device_bound(case: Case) -> bool:
+    """Whether the step is longer than the host could need to issue it."""
+    ops = case.ops if _known(case.ops) else 1000
+    if not _known(case.ops) and (model := catalogue.models().get(case.model)):
+        ops = model.infer_ops * (1 if case.mode == "infer" else 3)
+    return bool(case.seconds > HOST_S * ops * (case.workers if _known(case.workers) else 1))
+
+
+def precision(cases: list[Case]) -> Iterator[Fault]:
+    times: dict[str, dict[Hashable, Case]] = {}
+    for case in cases:
+        key = _key(case, ["model", "batch", "size", "workers", "params"])
+        times.setdefault(str(case.precision), {})[key] = case
+    order = [name for name in names.PRECISIONS if name in times]
+    same: dict[str, list[tuple[Case, Case]]] = {}
+    for other in order[1:]:
+        pairs = [
+            (times[order[0]][k], case) for k, case in times[other].items() if k in times[order[0]]
+        ]
+        ratios = [a.seconds / b.seconds for a, b in pairs]
+        alike = ratios and 1 / 1.08 < min(ratios) <= max(ratios) < 1.08
+        if alike and abs(math.log(geometric_mean(ratios))) < 0.03:
+            same[other] = pairs if any(_device_bound(a) for a, _ in pairs) else []
+    if not (pairs := [pair for each in same.values() for pair in each]):
+        return
+    unchanged = [order[0], *(name for name in same if same[name])]
+    gap = max(max(a.seconds / b.seconds, b.seconds / a.seconds) for a, b in pairs) - 1
+    words = (
+        f"{text.listed(unchanged)} agree within {text.percent(gap)} in every one of "
+        f"{text.count(max(map(len, same.values())), 'setting')}, also where the device is the limit"
+    )
+    # fp64 moves twice the bytes on any device. A measurement of our own has checked its dtype.
+    certain = len(same.get("fp64", ())) >= 3 or (len(unchanged) > 2 and "fp64" in unchanged)
+    if certain and not all(_known(b.dtype) for _, b in pairs):
+        severity, words = WRONG, f"{words}, so the precision was not applied"
+    else:
+        severity, words = UNUSUAL, f"{words}, so it was not applied or this device gains nothing"
+    rows = {case.Index: case for pair in pairs for case in pair}
+    yield Fault(severity, gap, words, tuple(rows.values()))
+
+
+def _cases(table: pd.DataFrame) -> list[Case]:
+    table = table.reset_index(drop=True)
+    table = table.reindex(columns=table.columns.union([*frame.table([]), "size", "variant"], False))
+    table = table[table.status.fillna("ok") == "ok"]
+    split, own = frame.phases_of(table), table[frame.parameters(table)].drop(columns="size")
+    wanted = [*SETTING, "model", "variant", "median_s", "mean_s", "samples", "flops", "ops"]
+    cases = table[[*wanted, "dtype", "matmul_flops_per_s"]].assign(
+        seconds=frame.seconds_of(table),
+        family=[names.family(str(model)) for model in table.model],
+        phases=[
+            {name: s for name, s in zip(split, row, strict=True) if _known(s)}
+            for row in split.to_numpy().tolist()
+        ],
+        params=list(map(repr, own.to_numpy().tolist())),
+    )
+    return list(cases.itertuples())
+
+
+def describe(case: Any) -> str:
+    """A case or a finding in a few words."""
+    forms = {"run": "{}", "device_name": "{}", "mode": "{}", "precision": "{}"}
+    forms |= {"batch": "batch {:.4g}", "workers": "{:.0f} workers"}
+    values = dict(zip(forms, _key(case, list(forms)), strict=True))
+    values["workers"] = None if values["workers"] == 1 else values["workers"]
+    return ", ".join(
+        form.format(value) if not isinstance(value, str | tuple) else str(value)
+        for name, form in forms.items()
+        if (value := values[name]) is not None
+    )
+
+
+def _finding(rule: str, faults: list[Fault], labels: pd.Index) -> dict[str, Any]:
+    worst = max(faults, key=lambda fault: fault.size)
+    cases = list({case.Index: case for fault in faults for case in fault.rows}.values())
+    more = f" (and {len(faults) - 1} more like it)" * (len(faults) > 1)
+    shared = {name: {_key(case, [name])[0] for case in cases} for name in SETTING}
+    return {name: values.pop() for name, values in shared.items() if len(values) == 1} | {
+        "rule": rule,
+        "severity": worst.severity,
+        "message": worst.words + more,
+        "models": tuple(dict.fromkeys(case.model for case in cases if _known(case.model))),
+        "cases": tuple(f"{describe(case)}: {_name(case)}" for case in cases),
+        "rows": tuple(labels[case.Index] for case in cases),
+    }
+
+
+def audit(table: pd.DataFrame) -> pd.DataFrame:
+    """A row for each finding in what `load` or `sweep` gave, with the impossible ones first.
+
+    `severity` is `wrong` or `unusual`. `cases` names the cases, and `rows` has their index labels.
+    """
+    if not isinstance(table, pd.DataFrame) or not {"median_s", "mean_s"} & set(table.columns):
+        raise InputError("audit takes a table of results: call sb.audit(sb.load(path))")
+    cases = _cases(table)
+    timed = [case for case in cases if 0 < case.seconds < math.inf]
+    sound = [case for case in timed if (_samples(case) > 0).all()]
+    found = {
+        "not-positive": [fault for case in cases for fault in not_positive(case)],
+        "rate": [fault for case in timed for fault in rate(case)],
+        "family": [f for group in _groups(timed, [*SETTING, "params"]) for f in family(group)],
+        "precision": [fault for group in _groups(timed, RUN) for fault in precision(group)],
+        "phases": [fault for case in timed for fault in phases(case)],
+        "warm-up": [fault for case in sound for fault in warm_up(case)],
+        "drift": [fault for case in sound for fault in drift(case)],
+    }
+    rows = []
+    for severity in (WRONG, UNUSUAL):
+        for rule, faults in found.items():
+            by_setting: dict[Hashable, list[Fault]] = {}
+            for fault in (fault for fault in faults if fault.severity == severity):
+                by_setting.setdefault(_key(fault.rows[0], SETTING), []).append(fault)
+            rows += [_finding(rule, each, table.index) for each in by_setting.values()]
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def tally(table: pd.DataFrame, found: pd.DataFrame) -> str:
+    wrong = int((found.severity == WRONG).sum())
+    return (
+        f"The audit of {text.count(int((table.status == 'ok').sum()), 'case')} has "
+        f"{text.count(len(found), 'finding')}: {wrong} wrong and {len(found) - wrong} only unusual."
+    )

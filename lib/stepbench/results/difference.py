@@ -1,0 +1,231 @@
+"""Two sets of results that were measured apart: how they differ, and what may explain it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+import numpy as np
+import pandas as pd
+
+from stepbench import text
+from stepbench.results import catalogue, frame
+
+KEYS = ["workload", "model", "mode", "precision", "size", "workers", "batch"]
+# Parameters that say how a case ran and not what it computed.
+SETTINGS = ["layout", "compiled", "cudnn_benchmark"]
+LABELS = {
+    "device_name": "device",
+    "cpu": "processor",
+    "system": "system",
+    "driver": "driver",
+    "torch": "torch",
+    "cuda": "CUDA",
+    "rocm": "ROCm",
+    "cudnn": "cuDNN",
+    "threads": "threads",
+    "tf32": "TF32",
+    "batch": "batch",
+    "timed_region": "timed region",
+    "source": "tool",
+    **{name: name for name in SETTINGS},
+}
+CLEAR = 1.1  # Separate runs of the same thing differ by nearly this much.
+UNKNOWN = "not known"
+WEAKER = (
+    "These are separate runs, which is weaker evidence than an interleaved comparison: identical "
+    "runs can differ by 10%. Settle a small difference on one machine with sb.compare."
+)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`pairs` has the shared cases, with `a_s`, `b_s` and `ratio`, which is B's time over A's."""
+
+    pairs: pd.DataFrame
+    keys: list[str]
+    left_out: Counter[str]  # reason -> cases of either side
+    broken: int  # cases that ran in A and failed in B
+    context: list[tuple[str, str, str]]  # what is not the same, in A and in B
+    notes: list[str]
+
+    @property
+    def ratio(self) -> float:
+        return geometric_mean(self.pairs.ratio) if len(self.pairs) else math.nan
+
+    @property
+    def cause(self) -> str:
+        """Whether the gap looks like the device's or the host's."""
+        size = np.sqrt(self.pairs.a_s * self.pairs.b_s).sort_values(kind="stable")
+        count = max(1, len(size) // 5)
+        if len(size) < 4 or size.iloc[-count] < 3 * size.iloc[count - 1]:
+            return "The shared cases are too few or too alike to tell the device from the host."
+        ends = size.index[:count], size.index[-count:]
+        light, heavy = (geometric_mean(self.pairs.ratio[each]) for each in ends)
+        said = f"B takes {text.ratio(heavy)} A's time on the heaviest fifth of the cases and "
+        said += f"{text.ratio(light)} on the lightest"
+        if abs(math.log(heavy)) > math.log(CLEAR):
+            both = abs(math.log(light)) > abs(math.log(heavy)) + math.log(1.25) and (light > 1) == (
+                heavy > 1
+            )
+            host = " Light models differ more, so the host may add to it." * both
+            return f"The gap looks like the device or its kernels: {said}.{host}"
+        if abs(math.log(light)) > math.log(CLEAR):
+            return f"The gap looks like the host (processor, system or driver overhead): {said}."
+        return f"There is no clear gap at either end: {said}."
+
+
+def _word(value: object) -> str:
+    if isinstance(value, tuple):
+        return str(value)
+    if pd.isna(value):
+        return UNKNOWN
+    if isinstance(value, bool | np.bool_):
+        return "on" if value else "off"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def _words(table: pd.DataFrame, columns: list[str]) -> list[tuple[str, ...]]:
+    rows = table.reindex(columns=columns).astype(object).itertuples(index=False)
+    return [tuple(map(_word, row)) for row in rows]
+
+
+def _context(a: pd.DataFrame, b: pd.DataFrame) -> list[tuple[str, str, str]]:
+    def values(table: pd.DataFrame, column: str) -> list[str]:
+        if column == "tf32":
+            table = table[table.precision.isin(["fp32", "tf32"])]
+        return sorted({word for (word,) in _words(table, [column])})
+
+    def short(found: list[str]) -> str:
+        return ", ".join(found[:4]) + ", ..." * (len(found) > 4) or UNKNOWN
+
+    found = [(label, values(a, column), values(b, column)) for column, label in LABELS.items()]
+    return [(label, short(x), short(y)) for label, x, y in found if x != y and x and y]
+
+
+def _aligned(table: pd.DataFrame, other: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """`table` as `other` was measured, as far as its own figures allow."""
+    table = table.assign(seconds=table.mean_s if other.n.isna().all() else frame.seconds_of(table))
+    if other.n.isna().all() and table.n.notna().any():
+        notes.append("One side has only means, so means are compared.")
+    copy = table.get(frame.PHASE.format("transfer"))
+    if copy is not None and set(other.timed_region) == {catalogue.STEP}:
+        copies = (table.timed_region == catalogue.COPY_AND_STEP) & copy.notna()
+        table.loc[copies, ["seconds", "low_s", "high_s"]] -= copy[copies].to_numpy()[:, None]
+        table.loc[copies, "timed_region"] = catalogue.STEP
+        notes += ["The copy to the device is subtracted, as the other side leaves it out."] * int(
+            copies.any()
+        )
+    really = (table.precision == "fp32") & table.tf32.isin([True])
+    if really.any() and "tf32" in set(other.precision) - set(table.precision):
+        table.loc[really, "precision"] = "tf32"
+        notes.append('A "float" that ran with TF32 on is compared with tf32.')
+    return table
+
+
+def _reasons(table: pd.DataFrame, other: pd.DataFrame, keys: list[str], side: str) -> list[str]:
+    """Why each case is not compared, or "" if it is."""
+    mine, theirs = (Counter(_words(each, keys)) for each in (table, other))
+    timed = set(_words(other[other.seconds > 0], keys))
+    last = keys.index("batch")
+    batches = {key[:last] + key[last + 1 :]: key[last] for key in theirs}
+    families = {key[1:4] for key in theirs if key[0] in ("cnn", "timm")}
+    workloads = {key[0] for key in theirs}
+
+    def reason(key: tuple[str, ...], seconds: float) -> str:
+        batch = batches.get(key[:last] + key[last + 1 :])
+        if (
+            batch is None
+            and key[0] in {"cnn", "timm"} - workloads
+            and (key[1:4] in families or workloads <= {"cnn", "timm"})
+        ):
+            return "timm's models are not torchvision's, even under one name"
+        if batch is None:
+            return f"only in {side}"
+        if (
+            key[0] in ("cnn", "timm")
+            and UNKNOWN in (key[last], batch)
+            and (key[last] == UNKNOWN or key not in theirs)
+        ):
+            return "the batch is not known; if you know it, give --batch"
+        if key not in theirs:
+            return "the batches differ"
+        if max(mine[key], theirs[key]) > 1:
+            return "a side has several runs or devices; choose with --a or --b, as in --a run=NAME"
+        return "" if seconds > 0 and key in timed else "a side has no valid time"
+
+    return list(map(reason, _words(table, keys), table.seconds))
+
+
+def difference(a: pd.DataFrame, b: pd.DataFrame) -> Difference:
+    """Pair the cases that computed the same thing, in tables from `load`."""
+    keys = [*KEYS, *(n for n in frame.parameters(a) if n in b and n not in (*KEYS, *SETTINGS))]
+    for extra in ("device", *SETTINGS):
+        if all(extra in t and t[extra].nunique() > 1 for t in (a, b)):
+            keys.append(extra)
+    notes: list[str] = []
+    a, b = _aligned(a, b, notes), _aligned(b, a, notes)
+    a, b = (
+        t.assign(key=_words(t, keys), why=_reasons(t, o, keys, s))
+        for t, o, s in ((a, b, "A"), (b, a, "B"))
+    )
+    ours, theirs = (table[table.why == ""] for table in (a, b))
+    twins = theirs.iloc[list(map({key: n for n, key in enumerate(theirs.key)}.get, ours.key))]
+    pairs = ours.reindex(columns=keys).reset_index(drop=True)
+    pairs = pairs.assign(a_s=ours.seconds.to_numpy(), b_s=twins.seconds.to_numpy())
+    pairs["ratio"] = pairs.b_s / pairs.a_s
+    pairs["least"] = np.fmin(pairs.ratio, twins.low_s.to_numpy() / ours.high_s.to_numpy())
+    context = _context(*((ours, theirs) if len(pairs) else (a, b)))
+    differing = {label for label, _, _ in context}
+    if "timed region" in differing and len(pairs):
+        notes.append("The clocks covered different things, which shows most in light models.")
+    if "TF32" in differing and len(pairs):
+        notes.append("TF32 speeds up fp32's convolutions, at a lower precision.")
+    for side, table in (("A", ours), ("B", theirs)):
+        for caution, count in Counter(table.cautions.dropna()).most_common(2):
+            notes.append(f"{side}, in {text.count(count, 'case')}: {caution}.")
+    broken = set(a.key[a.status == "ok"]) & set(b.key[b.status != "ok"])
+    left_out = Counter(filter(None, (*a.why, *b.why)))
+    return Difference(pairs, keys, left_out, len(broken), context, notes)
+
+
+def to_text(found: Difference) -> str:
+    parts, pairs = [], found.pairs
+    if len(pairs):
+        shown = [
+            k
+            for k in found.keys
+            if (k == "model" and pairs[k].notna().any()) or len(set(_words(pairs, [k]))) > 1
+        ]
+        rows = [
+            (*words, text.seconds(row.a_s), text.seconds(row.b_s), text.ratio(row.ratio))
+            for words, row in zip(
+                _words(pairs, shown) or [()] * len(pairs), pairs.itertuples(), strict=True
+            )
+        ]
+        parts.append(text.plain_table(rows, (*shown, "A", "B", "B's time / A's")))
+    if found.context:
+        parts.append(text.plain_table(found.context, ("what differs", "A", "B")))
+    if found.left_out:
+        lines = (f"  {text.count(n, 'case')}: {why}" for why, n in found.left_out.most_common())
+        parts.append("\n".join(["Not compared, counting both sides:", *lines]))
+    if len(pairs):
+        extremes = pairs.ratio.min(), pairs.ratio.max()
+        mean = (
+            f"B takes {text.ratio(found.ratio)} A's time: the geometric mean of "
+            f"{text.count(len(pairs), 'case')}, from {text.span(extremes)}."
+        )
+        parts.append("\n".join([mean, found.cause, *found.notes, WEAKER]))
+    return "\n\n".join(parts)
+
+
+def regressions(found: Difference, percent: float, each: bool) -> list[str]:
+    """Why B fails a gate at `percent` slower than A; nothing if it passes."""
+    limit, why = 1 + percent / 100, []
+    if found.ratio > limit:
+        why.append(f"B is {found.ratio - 1:.1%} slower than A, over the limit of {percent:g}%")
+    if each and (count := int((found.pairs.least > limit).sum())):
+        why.append(f"B is over {percent:g}% slower in {text.count(count, 'case')}")
+    if found.broken:
+        why.append(f"{text.count(found.broken, 'case')} ran in A and failed in B")
+    return why

@@ -1,0 +1,16 @@
+"""Other tools' result files, as rows of the table that `load` gives."""
+
+from pathlib import Path
+from typing import Any
+
+from stepbench.results.foreign import classic, published, timm
+
+Rows = list[dict[str, Any]]
+
+
+def read(path: Path) -> Rows | None:
+    """None if it is no result file. Raises `Damaged` if it is one and cannot be used."""
+    for reader in (classic.read, timm.read, published.read):
+        if (rows := reader(path)) is not None:
+            return rows
+    return None

@@ -1,0 +1,133 @@
+"""pytorch-gpu-benchmark's files: a column a model, a row a step, and the rest in the name."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from stepbench import names
+from stepbench.results import catalogue
+from stepbench.results.foreign.sheets import Sheet, read_text
+from stepbench.results.record import Damaged
+
+SOURCE = "pytorch-gpu-benchmark"
+CONFIG, SYSTEM_INFO = "config.json", "system_info.txt"
+IN_DOUBT = "the hardware is in doubt"
+NAME = re.compile(
+    r"(?P<device>.+?)(?:_(?P<gpus>[1-9]\d{0,3})_gpus|__(?P<times>[1-9]\d{0,3})x)?(?P<gap>_+)"
+    r"(?P<precision>half|float|single|double)_model_(?P<mode>train|training|inference)_benchmark"
+    r"(?P<suffix>.*)\.csv",
+    re.IGNORECASE,
+)
+MODEL = re.compile(r"[a-z][\w.-]*")
+
+
+def file_name(device: str, gpus: int, precision: str, mode: str) -> str:
+    """In the current dialect."""
+    device = re.sub(r'[\x00-\x1f/\\:*?"<>|]', " ", device).strip(". ")[:120] or "device"
+    return f"{device}_{gpus}_gpus__{precision}_model_{mode}_benchmark.csv"
+
+
+def _is_header(cells: list[str], following: str) -> bool:
+    return not catalogue.models().keys().isdisjoint(cells) or (
+        bool(MODEL.fullmatch(cells[-1]) and re.match(r'[\s"]*[-\d]', following))
+        and not re.search(r"[a-df-zA-DF-Z]", following)
+    )
+
+
+def samples(path: Path) -> dict[str, list[float]]:
+    """Each model's milliseconds. A column may end before the others."""
+    sheet = Sheet(path, _is_header, "model names")
+    if odd := [name for name in sheet.columns if not MODEL.fullmatch(name)]:
+        raise sheet.damage(sheet.header_line, f"{odd[0][:30]!r} is not a model's name")
+    columns = sheet.numbers(list(sheet.columns))
+    for model, values in columns.items():
+        while values and math.isnan(values[-1]):
+            values.pop()
+        if not values or math.isnan(sum(values)):
+            gap = next((place for place, value in enumerate(values) if math.isnan(value)), 0)
+            raise sheet.damage(sheet.lines[gap], f"{model} has no time")
+    return columns
+
+
+def config(folder: Path) -> dict[str, Any] | None:
+    """With `batch` for each GPU and `gpus`, whatever the dialect."""
+    if not (path := folder / CONFIG).is_file():
+        return None
+    try:
+        settings = json.loads(read_text(path))
+        batch, gpus = settings["BATCH_SIZE"], settings.get("NUM_GPU", settings.get("GPU_COUNT", 1))
+        if {type(batch), type(gpus)} == {int} and min(batch, gpus) > 0 and batch % gpus == 0:
+            return dict(settings, batch=batch // gpus, gpus=gpus)
+    except json.JSONDecodeError as error:
+        raise Damaged(f"{CONFIG} is damaged at line {error.lineno}: {error.msg}") from None
+    except (KeyError, TypeError, RecursionError):
+        pass
+    raise Damaged(f"{CONFIG} has no BATCH_SIZE that is a multiple of its number of GPUs")
+
+
+def _system(folder: Path, device: str) -> tuple[dict[str, Any], list[str]]:
+    """What system_info.txt says, in any of its layouts, unless it is about another card."""
+    if not (folder / SYSTEM_INFO).is_file():
+        return {}, []
+    info = read_text(folder / SYSTEM_INFO, 2**16)
+
+    def value(pattern: str) -> str | None:
+        found = re.search(pattern, info, re.IGNORECASE)
+        return found[1].strip() if found and found[1].strip() != "None" else None
+
+    def field(label: str) -> str | None:
+        return value(rf"{label.replace(' ', '[ _]')}[ \t]*:[ \t]*(\S[^\r\n]*)")
+
+    card = field("Device Name")
+    if card and not catalogue.same_card(card, device):
+        return {}, [f"{IN_DOUBT}: {SYSTEM_INFO} names another card, {card}"]
+    system, release = value(r"system='([^']*)'"), value(r"release='([^']*)'") or ""
+    words = [system, release.partition("-")[0], value(r"machine='([^']*)'")]
+    words.append("(WSL)" if "microsoft" in release.lower() else None)
+    start = re.search(r"start[^:\n]*:\s*(\d{4})/(\d\d)/(\d\d)", info, re.IGNORECASE)
+    return {
+        "system": system and " ".join(filter(None, words)),
+        "torch": field("Torch Version"),
+        "cuda": field("CUDA Version"),
+        "rocm": field("ROCM Version"),
+        "cudnn": field("Cudnn Version"),
+        "driver": field("Driver Version"),
+        "measured_at": start and "-".join(start.groups()),
+    }, []
+
+
+def read(path: Path) -> list[dict[str, Any]] | None:
+    if not (name := NAME.fullmatch(path.name)):
+        return None
+    device, count = name["device"].replace("_", " ").strip(), name["gpus"] or name["times"]
+    precision, workers = names.precision(name["precision"].lower()), int(count or 1)
+    old = not count and name["gap"] == "_"  # 2018's script wrote no sidecars.
+    facts, doubts = ({}, []) if old else _system(path.parent, device)
+    try:
+        if not old and (settings := config(path.parent)):
+            facts["batch"] = settings["batch"]
+            if settings["gpus"] != workers:
+                doubts.append(f"the batch is from a {CONFIG} for another number of GPUs")
+    except Damaged as error:
+        doubts.append(f"{error}, so the batch is not known")
+    if workers > 1 and name["gpus"] and name["gap"] == "_":
+        doubts.append(f"{IN_DOUBT}: this dialect counts the machine's GPUs, not those in use")
+    facts |= {
+        "source": SOURCE,
+        "workload": "cnn",
+        "mode": "infer" if name["mode"].lower() == "inference" else "fwd-bwd",
+        "precision": precision,
+        "workers": workers,
+        "size": 224,
+        "device_name": device,
+        "timed_region": catalogue.STEP if old else catalogue.COPY_AND_STEP,
+        "tf32": precision == "fp32" and catalogue.has_tf32(device),
+        "cautions": "; ".join(doubts) or None,
+        "run": name["suffix"].strip(),
+    }
+    return [
+        facts | {"model": model, "samples": [value / 1000 for value in values]}
+        for model, values in samples(path).items()
+    ]

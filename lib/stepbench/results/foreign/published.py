@@ -1,0 +1,93 @@
+"""The printed tables in data/published/, which are known by their columns. See data/README.md."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from stepbench import names
+from stepbench.errors import InputError, choose
+from stepbench.results import catalogue
+from stepbench.results.foreign import sheets
+
+Row = dict[str, Any]
+MODES = {"training": "fwd-bwd", "inference": "infer"}
+
+
+def _phases(row: Row, total: str) -> Row:
+    timed = (name for name in row if name.endswith("_s") and name not in (total, "images_per_s"))
+    return {"mean_s": row[total]} | {f"phase_{name}": row[name] for name in timed}
+
+
+def _step_time(row: Row) -> Row:
+    return {
+        "workload": "cnn",
+        "model": row["model"].lower(),
+        "mode": MODES[choose("mode", row["mode"].lower(), MODES)],
+        "precision": names.precision(row["precision"].lower()),
+        "batch": row["batch"],
+        "size": 224,
+        "device_name": catalogue.full_name(row["gpu"]),
+        "mean_s": row["mean_ms"] / 1000,
+        "run": f"/{row['gpu']}",
+    }
+
+
+def _dgx(row: Row) -> Row:
+    if row["gpus"] < 1:
+        raise InputError("gpus is below 1")
+    return {
+        "workload": "cnn",
+        "model": "resnet50",
+        "mode": "infer",
+        "precision": names.precision(row["precision"].lower()),
+        "batch": row["global_batch"] / row["gpus"],
+        "global_batch": row["global_batch"],
+        "workers": int(row["gpus"]),
+        "size": 224,
+        "device_name": "Tesla V100",
+        "mean_s": row["mean_ms"] / 1000,
+        "timed_region": "the forward pass, with autograd on",
+        "run": "/DGX Station",
+    }
+
+
+def _singa(row: Row) -> Row:
+    facts = {"workload": "singa", "model": "resnet50", "mode": "train", "run": "/SINGA"}
+    return facts | {"variant": row["variant"], "batch": row["batch"]} | _phases(row, "total_s")
+
+
+def _torchani(row: Row) -> Row:
+    facts = {"workload": "torchani", "mode": "train", "precision": "fp32", "run": "/TorchANI"}
+    facts |= {"device_name": row["gpu"], "variant": f"{row['aev']}, {row['target']}"}
+    return facts | {"batch": row["batch"], "timed_region": "an epoch"} | _phases(row, "epoch_s")
+
+
+# The columns of text, those of numbers, and what makes a row of them.
+TABLES: list[tuple[str, str, Callable[[Row], Row]]] = [
+    ("gpu mode precision model", "batch mean_ms", _step_time),
+    ("precision", "global_batch gpus mean_ms", _dgx),
+    ("variant", "batch total_s forward_s softmax_s backward_s sgd_s", _singa),
+    (
+        "gpu aev target",
+        "batch aev_s forward_s backward_s force_s optimizer_s other_s epoch_s",
+        _torchani,
+    ),
+]
+
+
+def read(path: Path) -> list[Row] | None:
+    for texts, numbers, convert in TABLES:
+
+        def test(cells: list[str], _: str, wanted: str = f"{texts} {numbers}") -> bool:
+            return set(wanted.split()) <= set(cells)
+
+        if sheets.has_header(path, test):
+            sheet, rows = sheets.Sheet(path, test, f"{texts} {numbers}"), []
+            facts = {"source": "published", "workers": 1, "timed_region": catalogue.STEP}
+            for row in sheet.records(texts.split(), numbers.split()):
+                try:
+                    rows.append(facts | convert(row))
+                except InputError as error:
+                    raise sheet.damage(row["line"], str(error)) from None
+            return rows
+    return None

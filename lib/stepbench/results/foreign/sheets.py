@@ -1,0 +1,151 @@
+"""A CSV file as people save it: any delimiter, either decimal mark, a title, an index, blanks."""
+
+import csv
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from stepbench.results.record import MOST_BYTES, Damaged
+
+DELIMITERS = ";,\t|"
+HEADER_WITHIN = 30  # lines that are not blank
+INDEX = re.compile(r"|#|index|level_0|unnamed: \d+(\.\d+)?|step|iteration|row|no\.?")
+SPACES = str.maketrans("", "", " '\u00a0\u202f")  # which group digits in some countries
+DOUBTFUL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+
+# From a line's cells in lower case, and the next line: whether it is the header.
+HeaderTest = Callable[[list[str], str], bool]
+
+
+def read_text(path: Path, most: int | None = None) -> str:
+    try:
+        if most is None and path.stat().st_size > MOST_BYTES:
+            raise Damaged(f"{path} is over the limit of {MOST_BYTES // 2**20} MiB; split it")
+        with path.open("rb") as file:
+            raw = file.read(most)
+    except OSError as error:
+        raise Damaged(f"{path} cannot be read: {error.strerror}") from None
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+
+
+def _filled(content: str) -> list[tuple[int, str]]:
+    lines = enumerate(re.split(r"\r\n|\r|\n", content), 1)
+    return [(number, line) for number, line in lines if line.strip(f' "\x1a{DELIMITERS}')]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if '"' not in line:
+        return line.split(delimiter)
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return [line]
+
+
+def _header(lines: list[tuple[int, str]], test: HeaderTest) -> tuple[int, str, list[str]] | None:
+    for place, (_, line) in enumerate(lines[:HEADER_WITHIN]):
+        delimiter = max(DELIMITERS, key=line.count)
+        names = [cell.strip().lower() for cell in _cells(line, delimiter)]
+        if test(names, lines[place + 1][1] if place + 1 < len(lines) else ""):
+            return place, delimiter, names
+    return None
+
+
+def has_header(path: Path, test: HeaderTest) -> bool:
+    return _header(_filled(read_text(path, 2**14)), test) is not None
+
+
+class Sheet:
+    """`columns` maps each name, in lower case, to its cells. `lines` numbers the rows."""
+
+    def __init__(self, path: Path, test: HeaderTest, header: str) -> None:
+        self.path, lines = path, _filled(read_text(path))
+        if not (found := _header(lines, test)):
+            raise self.damage(lines[0][0] if lines else 1, f"there is no header of {header}")
+        place, self.delimiter, names = found
+        self.header_line = lines[place][0]
+        self.lines = [number for number, _ in lines[place + 1 :]]
+        if not self.lines:
+            raise self.damage(self.header_line, "there are no rows under the header")
+        rows = [self._row(number, line, names) for number, line in lines[place + 1 :]]
+        self.columns: dict[str, Sequence[str]] = {}
+        for name, cells in zip(names, zip(*rows, strict=True), strict=True):
+            if INDEX.fullmatch(name):
+                for line, cell in zip(self.lines, cells, strict=True):
+                    if not re.fullmatch(r"\s*(\d+([.,]0+)?)?\s*", cell):
+                        raise self.damage(line, f"{cell[:30]!r} stands in a column with no name")
+            elif self.columns.setdefault(name, cells) is not cells:
+                raise self.damage(self.header_line, f"two columns are called {name[:30]!r}")
+
+    def damage(self, line: int, cause: str) -> Damaged:
+        return Damaged(f"{self.path} is damaged at line {line}: {cause}; correct or restore it")
+
+    def _row(self, number: int, line: str, names: list[str]) -> list[str]:
+        cells = _cells(line, self.delimiter)
+        if "".join(cells[len(names) :]).strip() or any(names[len(cells) :]):
+            raise self.damage(number, f"it has {len(cells)} cells, and the header {len(names)}")
+        return (cells + [""] * len(names))[: len(names)]
+
+    def _each(self, names: Sequence[str]) -> Iterator[tuple[int, str]]:
+        for name in names:
+            cells = (cell.translate(SPACES) for cell in self.columns[name])
+            yield from zip(self.lines, cells, strict=True)
+
+    def _decimal_mark(self, names: Sequence[str]) -> str:
+        """The first number that can be read in only one way decides."""
+        doubtful, whole = None, False
+        for line, cell in self._each(names):
+            marks = [char for char in cell if char in ".,"]
+            if DOUBTFUL.fullmatch(cell):
+                doubtful = doubtful or (line, cell, marks[0])
+            elif marks and marks.count(marks[-1]) == 1:
+                return marks[-1]
+            whole |= cell.isdecimal()
+        if doubtful is None or (doubtful[2], self.delimiter) == (".", ","):
+            return "."
+        if whole:
+            raise Damaged(
+                f"{self.path} is ambiguous at line {doubtful[0]}: {doubtful[1]} may have a decimal "
+                "mark or a thousands separator; save it with a decimal point and no grouping"
+            )
+        return doubtful[2]
+
+    def numbers(self, names: Sequence[str]) -> dict[str, list[float]]:
+        """These columns, with NaN for an empty cell."""
+        mark = self._decimal_mark(names)
+        group = "," if mark == "." else "."
+        grouped = re.compile(rf"-?[1-9]\d{{0,2}}(?:[{group}]\d{{3}})+(?:[{mark}]\d*)?")
+
+        def number(line: int, name: str, cell: str) -> float:
+            if not (word := cell.translate(SPACES).strip()):
+                return math.nan
+            if group in word:
+                if not grouped.fullmatch(word):
+                    raise self.damage(line, f"{cell[:30]!r} in {name} is no number with {mark!r}")
+                word = word.replace(group, "")
+            try:
+                if abs(value := float(word.replace(mark, "."))) < 1e100:
+                    return value
+            except ValueError:
+                pass
+            raise self.damage(line, f"{cell[:30]!r} in {name} is not a number")
+
+        return {
+            name: [
+                number(line, name, cell)
+                for line, cell in zip(self.lines, self.columns[name], strict=True)
+            ]
+            for name in names
+        }
+
+    def records(self, texts: Sequence[str], numbers: Sequence[str]) -> list[dict[str, Any]]:
+        """A dict for each row, with its `line`. Every one of these cells must be filled."""
+        columns: dict[str, Sequence[object]] = {"line": self.lines, **self.numbers(numbers)}
+        columns |= {name: [cell.strip() for cell in self.columns[name]] for name in texts}
+        for name in (*texts, *numbers):
+            for line, cell in zip(self.lines, self.columns[name], strict=True):
+                if not cell.strip():
+                    raise self.damage(line, f"{name} is empty")
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

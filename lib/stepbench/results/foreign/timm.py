@@ -1,0 +1,65 @@
+"""timm's benchmark files: a row for each model and image size, with a mean."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from stepbench.results import catalogue
+from stepbench.results.foreign.sheets import Sheet
+
+NAME = re.compile(
+    r"benchmark-(?P<mode>infer|train)-(?P<precision>amp|amp_bf16|bf16|fp16|fp32)"
+    r"-(?P<layout>nchw|nhwc)-pt(?P<torch>\d+)-(?:cu(?P<cuda>\d{2,})|cpu)-(?P<device>.+?)"
+    r"(?P<compiled>-dynamo)?(?: ?\(\d+\)|-checkpoint| - copy)?\.csv",
+    re.IGNORECASE,
+)
+PRECISIONS = {"amp": "amp-fp16", "amp_bf16": "amp-bf16"}
+
+
+def _torch_version(digits: str) -> str:
+    """113 is 1.13, 291 is 2.9.1, and 2100 is 2.10.0."""
+    if digits[0] == "1" or len(digits) < 3:
+        return f"{digits[0]}.{digits[1:]}"
+    return f"{digits[0]}.{digits[1:-1]}.{digits[-1]}"
+
+
+def read(path: Path) -> list[dict[str, Any]] | None:
+    if not (name := NAME.fullmatch(path.name)):
+        return None
+    mode, precision, cuda = name["mode"].lower(), name["precision"].lower(), name["cuda"]
+    time, batch, size, gmacs = (
+        f"{mode}_{column}" for column in ("step_time", "batch_size", "img_size", "gmacs")
+    )
+    wanted = ["model", time, batch, size]
+    sheet = Sheet(path, lambda cells, _: set(wanted) <= set(cells), ", ".join(wanted))
+    numbers = sheet.numbers([c for c in (time, batch, size, gmacs) if c in sheet.columns])
+    facts = {
+        "source": "timm",
+        "workload": "timm",  # Its models are not torchvision's, even under the same name.
+        "mode": mode,
+        "precision": PRECISIONS.get(precision, precision),
+        "workers": 1,
+        "layout": name["layout"].lower(),
+        "compiled": bool(name["compiled"]),
+        "device_name": name["device"].replace("_", " "),
+        "torch": _torch_version(name["torch"]),
+        "cuda": cuda and f"{cuda[:-1]}.{cuda[-1]}",
+        "timed_region": catalogue.STEP,
+        "run": f"/{path.stem}",
+    }
+    rows = []
+    for place, (line, model) in enumerate(zip(sheet.lines, sheet.columns["model"], strict=True)):
+        cell = {column: values[place] for column, values in numbers.items()}
+        row = facts | {"model": model.strip().lower()}
+        if error := sheet.columns.get("error", [""] * (place + 1))[place].strip():
+            rows.append(row | {"status": "error", "reason": error})
+            continue
+        if not model.strip() or math.isnan(cell[time]):
+            raise sheet.damage(line, f"model or {time} is empty")
+        for column in (batch, size):
+            if not (cell[column] >= 1 and cell[column].is_integer()):
+                raise sheet.damage(line, f"{column} is not a whole number from 1")
+        row |= {"batch": int(cell[batch]), "size": int(cell[size]), "mean_s": cell[time] / 1000}
+        rows.append(row | {"flops": 2e9 * cell.get(gmacs, 0) * cell[batch] or None})
+    return rows
