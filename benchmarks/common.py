@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from stepbench import Comparison, StepbenchError, text
@@ -44,11 +45,17 @@ def install(peer: str, *needs: str) -> None:
             raise StepbenchError(f"pip could not install {arguments[-1]}:\n{done.stderr[-600:]}")
 
 
-def study_time(study: str, minutes: float) -> Result:
+def external(*path: str) -> Path:
+    """Where other people's files are, if they are here at all."""
+    beside = Path(__file__).parents[2] / "shared" / "data"
+    return Path(os.environ.get("STEPBENCH_EXTERNAL_DATA") or beside, *path)
+
+
+def study_time(study: str, minutes: float, **variables: str) -> Result:
     """With empty caches, so that kernels are compiled too."""
     with tempfile.TemporaryDirectory() as folder:
         caches = {"NUMBA_CACHE_DIR": f"{folder}/numba", "TRITON_CACHE_DIR": f"{folder}/triton"}
         words = "report", "--study", study, "--out", f"{folder}/run"
-        seconds = elapsed(lambda: stepbench(*words, **caches))
+        seconds = elapsed(lambda: stepbench(*words, **caches, **variables))
     what = f"`make report STUDIES={study}`"
     return Result(what, f"under {minutes * 60:.0f} s", f"{seconds:.0f} s", seconds < minutes * 60)

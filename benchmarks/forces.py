@@ -3,12 +3,11 @@
 import os
 from collections.abc import Iterator
 from functools import cache, partial
-from pathlib import Path
 
 import torch
 
 import stepbench as sb
-from common import Result, install, measured, study_time
+from common import Result, external, install, measured, study_time
 from stepbench import text
 from stepbench.timing.clock import Step
 from stepbench.workloads.ani import Molecules, aev, features, read_molecules, training
@@ -17,8 +16,7 @@ from stepbench.workloads.ani import Molecules, aev, features, read_molecules, tr
 @cache
 def pool() -> Molecules:
     install("torchani==2.9.0", "ase", "huggingface_hub")
-    beside = Path(__file__).parents[2] / "shared" / "data"
-    file = Path(os.environ.get("STEPBENCH_EXTERNAL_DATA") or beside, "molecules", "timing_pool.npz")
+    file = external("molecules", "timing_pool.npz")
     print(f"| conformers | | {file.name if file.exists() else 'the shipped set'} | |", flush=True)
     return read_molecules(file if file.exists() else None)
 

@@ -6,11 +6,18 @@ import sys
 import equations
 import forces
 import harness
+import others
 import verdicts
 from stepbench import InputError
 from stepbench.errors import choose
 
-BENCHMARKS = harness.BENCHMARKS | verdicts.BENCHMARKS | forces.BENCHMARKS | equations.BENCHMARKS
+BENCHMARKS = (
+    harness.BENCHMARKS
+    | verdicts.BENCHMARKS
+    | forces.BENCHMARKS
+    | equations.BENCHMARKS
+    | others.BENCHMARKS
+)
 
 
 def main() -> int:

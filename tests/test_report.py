@@ -209,6 +209,25 @@ def test_ani_and_ode_pages_without_their_results_render_as_not_measured(tmp_path
         assert "this run does not hold it" in (tmp_path / f"{study}.html").read_text()
 
 
+def test_the_community_page_needs_its_files_and_says_so(tmp_path, monkeypatch, capsys):
+    files, out = tmp_path / "files", f"--out={tmp_path / 'run'}"
+    monkeypatch.setenv("STEPBENCH_COMMUNITY", str(files))
+    assert main(["report", "--study=community", out]) == 0
+    assert "`make data` fetches them" in capsys.readouterr().err
+
+    (files / "ryujaehun").mkdir(parents=True)
+    for card, time in (("Card One", 10), ("Card Two", 40)):
+        name = f"{card}_1_gpus__float_model_train_benchmark.csv"
+        (files / "ryujaehun" / name).write_text(f"vgg16\n{time}\n{time + 0.001}\n")
+    assert main(["render", out]) == 0
+    page = (tmp_path / "run/07_community.html").read_text()
+    assert "Card One (ryujaehun), at 2.50x the median run" in page
+
+    shutil.rmtree(files)
+    assert main(["validate", out]) == 0
+    assert "Community: skipped" in capsys.readouterr().out
+
+
 def test_the_committed_runs_validate():
     assert COMMITTED
     assert [main(["validate", f"--out={folder}"]) for folder in COMMITTED] == [0] * len(COMMITTED)

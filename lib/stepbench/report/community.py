@@ -23,7 +23,13 @@ def _label(run: str, card: str) -> str:
     """The card, and what the path says beyond it."""
     source, *folders = re.sub(r"_\d+_gpus", "", run).split("/")
     plain = re.compile(r"(\w*_)?results|data|AMD", re.IGNORECASE)
-    extra = [f for f in folders if not plain.fullmatch(f) and not catalogue.same_card(f, card)]
+    numbers = re.findall(r"\d{3,}", card)
+    extra = [
+        folder
+        for folder in folders
+        if not (plain.fullmatch(folder) or catalogue.same_card(folder, card))
+        and not any(number in folder for number in numbers)
+    ]
     short = re.sub(r"NVIDIA |GeForce |Tesla |Radeon | with| Design", "", card)
     return f"{short} ({', '.join([source, *extra])})"
 
@@ -52,14 +58,14 @@ def _times(rows: pd.DataFrame, precision: str = "fp32") -> pd.DataFrame:
 
 
 def common_ground(rows: pd.DataFrame) -> pd.DataFrame:
-    """The cases that nearly every run has, and the runs that have them all."""
+    """The cases that nearly every run has."""
     times = _times(rows)
-    return times[times.notna().mean(axis=1) >= 0.95].dropna(axis=1)
+    return times[times.notna().mean(axis=1) >= 0.95].dropna(axis=1, how="all")
 
 
 def _dots(rows: list[dict[str, Any]], title: str, axis: str) -> Figure | None:
     options: Any = {"panel": None, "hue": None, "reference": 1, "interval": ("low", "high")}
-    axis += " (x, log scale): geometric mean, and the range over the cases"
+    axis += " (x, log scale):\ngeometric mean, and the range over the cases"
     return figures.dots(
         pd.DataFrame(rows), "speed", title=title, axis=axis, label=text.ratio, **options
     )
@@ -73,8 +79,12 @@ def _spread(label: str, ratios: pd.Series) -> dict[str, Any]:
 def _ranked(times: pd.DataFrame, own: Mapping[str, pd.DataFrame]) -> list[dict[str, Any]]:
     if times.empty:
         return []
-    typical = times.median(axis=1)
-    found = [_spread(label, typical / times[label]) for label in times]
+    typical = times.dropna(axis=1).median(axis=1)
+    found = []
+    for label in times:
+        if len(ratios := (typical / times[label]).dropna()):
+            some = f", {len(ratios)} of {len(times)} cases" * (len(ratios) < len(times))
+            found.append(_spread(label + some, ratios))
     for name, cases in own.items():
         shared = cases[(cases.batch == BATCH) & (cases["size"] == 224) & (cases.workers == 1)]
         # The published "float" has TF32 on where the card has it.
@@ -89,10 +99,10 @@ def ranking(rows: pd.DataFrame, own: Mapping[str, pd.DataFrame]) -> Figure | Non
     times = common_ground(rows)
     left = rows[~rows.label.isin(times.columns)].groupby("label").why.max()
     failed = [
-        {"label": label, "status": why or "it lacks some of the cases", "speed": None}
+        {"label": label, "status": why or "it has none of these cases", "speed": None}
         for label, why in left.items()
     ]
-    title = f'Every run on the same {len(times)} cases: "float", batch {BATCH}, one GPU'
+    title = f'The runs on the same {len(times)} cases: "float", batch {BATCH}, one GPU'
     ranked = _ranked(times, own)
     return _dots(ranked and ranked + failed, title, "speed over the median run")
 
@@ -123,6 +133,14 @@ def half_gains(rows: pd.DataFrame) -> Figure | None:
     return _dots(
         found, 'What fp16 gains over "float" in forward and backward, by generation', "speed-up"
     )
+
+
+def half_finding(rows: pd.DataFrame, model: str = "resnet50") -> str:
+    ratios = (_times(rows) / _times(rows, "fp16")).reindex([(model, "fwd-bwd")]).iloc[0].dropna()
+    generations = rows.groupby("label").device_name.first().map(catalogue.generation)
+    gains = ratios.groupby(generations).median().reindex(catalogue.GENERATIONS).dropna()
+    said = [f"{text.ratio(gain)} on {generation}" for generation, gain in gains.items()]
+    return f"For {model} alone, the median gain is {text.listed(said)}." if said else ""
 
 
 def scaling_table(rows: pd.DataFrame) -> pd.DataFrame:

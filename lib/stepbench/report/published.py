@@ -101,7 +101,7 @@ def predictions(speeds: pd.DataFrame) -> Figure | None:
     return figures.dots(
         speeds,
         "speed",
-        title=f"Speed over the {BASELINE}'s: measured, and predicted from peak FLOP/s and bandwidth",
+        title=f"Speed over the {BASELINE}'s: measured, and as peak and bandwidth predict",
         axis="speed (x, log scale)",
         label=text.ratio,
         panel=None,
@@ -152,8 +152,9 @@ def dgx_cells(table: pd.DataFrame) -> pd.DataFrame:
 def dgx_finding(table: pd.DataFrame) -> str:
     seconds = _dgx(table)
     gains = seconds[1] / seconds[4]
+    losing = text.listed(map(int, gains.index[gains < 1]))
     return (
-        f"On the DGX Station four GPUs lose to one at batch {text.listed(map(int, gains.index[gains < 1]))}, "
+        f"On the DGX Station four GPUs lose to one at batch {losing}, "
         f"and are {text.gain(gains.max())} at batch {gains.idxmax():.0f}."
     )
 
@@ -196,7 +197,7 @@ def standing(found: dict[tuple[str, str], Difference]) -> Figure | None:
         pd.DataFrame(rows),
         "speed",
         title="This machine against each published card, on the cases that they share",
-        axis="this machine's speed (x, log scale): geometric mean, and the range over the cases",
+        axis="this machine's speed (x, log scale):\ngeometric mean, and the range over the cases",
         label=text.gain,
         interval=("low", "high"),
         panel=None,

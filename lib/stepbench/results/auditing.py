@@ -195,7 +195,7 @@ def precision(cases: list[Case]) -> Iterator[Fault]:
 def _cases(table: pd.DataFrame) -> list[Case]:
     table = table.reset_index(drop=True)
     table = table.reindex(columns=table.columns.union([*frame.table([]), "size", "variant"], False))
-    table = table[table.status.fillna("ok") == "ok"]
+    table = table[table.status.isna() | (table.status == "ok")]
     split, own = frame.phases_of(table), table[frame.parameters(table)].drop(columns="size")
     wanted = [*SETTING, "model", "variant", "median_s", "mean_s", "samples", "flops", "ops"]
     cases = table[[*wanted, "dtype", "matmul_flops_per_s"]].assign(

@@ -103,7 +103,8 @@ class Sheet:
             elif marks and marks.count(marks[-1]) == 1:
                 return marks[-1]
             whole |= cell.isdecimal()
-        if doubtful is None or (doubtful[2], self.delimiter) == (".", ","):
+        as_written = self.delimiter == "," or len(self.columns) == 1
+        if doubtful is None or (doubtful[2] == "." and as_written):
             return "."
         if whole:
             raise Damaged(

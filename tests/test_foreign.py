@@ -1,0 +1,228 @@
+"""Other tools' files: every dialect, as people save them, and damaged."""
+
+import json
+import shutil
+import subprocess
+
+import pandas as pd
+import pytest
+from pytest import approx
+
+import stepbench as sb
+from stepbench.cli import main
+from stepbench.results import community
+
+NAME = "Card X_1_gpus__half_model_train_benchmark.csv"
+TEXT = "resnet18,vgg16\n10.5,1200.25\n11.5,1300\n12.5,1400.125\n"
+TIMM = "benchmark-infer-amp-nhwc-pt291-cu130-5090-dynamo.csv"
+TIMM_TEXT = (
+    "model,infer_img_size,infer_step_time,infer_batch_size,infer_gmacs\n"
+    "resnet18,224,2.456,1024,1.5\nresnet18,288,4.5,512,2\n"
+)
+
+
+def put(folder, name=NAME, text=TEXT):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (
+            "TITAN V_single_model_training_benchmark(2).csv",
+            ("TITAN V", 1, "fp32", "fwd-bwd", False),
+        ),
+        (
+            "RTX 5090_4_gpus__float_model_inference_benchmark.csv",
+            ("RTX 5090", 4, "fp32", "infer", True),
+        ),
+        (
+            "Tesla_T4_1_gpus_double_model_train_benchmark.csv",
+            ("Tesla T4", 1, "fp64", "fwd-bwd", False),
+        ),
+        (
+            "RX_7900_XTX__half_model_train_benchmark.csv",
+            ("RX 7900 XTX", 1, "fp16", "fwd-bwd", False),
+        ),
+        ("RTX_3090__2X__half_model_train_benchmark.csv", ("RTX 3090", 2, "fp16", "fwd-bwd", False)),
+    ],
+)
+def test_dialects(tmp_path, name, expected):
+    row = sb.load(put(tmp_path, name)).iloc[0]
+    assert tuple(row[["device_name", "workers", "precision", "mode", "tf32"]]) == expected
+    assert (row.model, row.n, row.median_s) == ("resnet18", 3, approx(0.0115))
+    assert ("copy" in row.timed_region) == ("TITAN" not in name)
+    assert row[["batch", "flops", "throughput"]].isna().all()
+
+
+def test_the_batch_is_for_each_gpu_and_the_users_only_fills_in(tmp_path):
+    folder = tmp_path / "results"
+    put(folder, NAME.replace("_1_", "_2_"))
+    assert sb.load(folder, batch=5).throughput[0] == approx(10 / 0.0115)
+    put(folder, "config.json", json.dumps({"BATCH_SIZE": 16, "NUM_GPU": 4}))
+    rows = sb.load(folder, batch=5)
+    assert (rows.batch[0], rows.workers[0], rows.attrs["damaged"]) == (4, 2, [])
+    assert rows.flops[0] == approx(8 * 3 * 2 * 1.814e9, rel=0.03)
+    put(folder, "config.json", "{")
+    assert "config.json is damaged at line 1" in sb.load(folder).cautions[0]
+
+
+def test_a_sidecar_counts_only_for_its_own_card(tmp_path):
+    info = (
+        "uname_result(system='Linux', node='secret', release='5.1-microsoft', machine='x86_64')\r\n"
+    )
+    put(tmp_path, "system_info.txt", info + "CUDA_Version: 12.8\r\nDevice Name : Card X\r\n")
+    put(tmp_path, NAME.replace("X", "Y"), TEXT.replace("10.5", "9.5"))
+    put(tmp_path)
+    own, _, other, _ = sb.load(tmp_path).itertuples()
+    assert (own.system, own.cuda) == ("Linux 5.1 x86_64 (WSL)", "12.8")
+    assert pd.isna(other.cuda)
+    assert "names another card" in other.cautions
+
+
+def test_copies_count_once_and_two_runs_stay_two(tmp_path):
+    original = put(tmp_path / "a")
+    pd.read_csv(original).iloc[:, ::-1].to_csv(put(tmp_path / "fork", NAME.replace(" ", "_")))
+    put(tmp_path / "again", text=TEXT.replace("10.5", "10.6"))
+    rows = sb.load(tmp_path)
+    assert (len(rows), rows.run.nunique(), len(rows.attrs["copies"])) == (4, 2, 1)
+
+
+def german(text):
+    return text.replace(",", ";").replace(".", ",")
+
+
+@pytest.mark.parametrize(("name", "text"), [(NAME, TEXT), (TIMM, TIMM_TEXT)])
+@pytest.mark.parametrize(
+    "save",
+    [
+        german,
+        lambda text: german(text).replace("1200,", "1.200,").replace("1300", "1.300"),
+        lambda text: text.replace("1200.25", '"1,200.25"'),
+        lambda text: '"' + german(text).strip().replace(";", '","').replace("\n", '"\n"') + '"',
+        lambda text: ("sep=;\n" + german(text)).replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.replace(",", "\t").encode("utf-16"),
+        lambda text: "Results\nOur card, 2024\n,,\n" + text.replace("\n", "\n\n,\n"),
+        lambda text: "".join(f"{n or ''},{line},\n" for n, line in enumerate(text.split())),
+        lambda text: text.upper().replace(",", " , ").replace("\n", "\r"),
+    ],
+)
+def test_a_saved_file_reads_like_a_clean_one(tmp_path, name, text, save):
+    clean, saved = (sb.load(put(tmp_path, name, each)) for each in (text, save(text)))
+    pd.testing.assert_frame_equal(clean, saved)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (TEXT.replace("11.5", "11.5x"), "line 3: '11.5x' in resnet18 is not a number"),
+        (TEXT.replace("10.5", "nan"), "line 2: 'nan'"),
+        (TEXT.replace("11.5", ""), "line 3: resnet18 has no time"),
+        (TEXT[:-10], "line 4: it has 1 cells"),
+        (TEXT.replace(".", ","), "line 2: it has 4 cells"),
+        (TEXT + TEXT, "line 5: 'resnet18'"),
+        (TEXT.replace("vgg16", "ResNet18"), "two columns"),
+        (german(TEXT).replace("11,5", "11.5"), "line 3: '11.5'"),
+        ("resnet18;vgg16\n950;1.200\n", "ambiguous at line 2"),
+        (",resnet18\n0,1.5\nmean,1.5\n", "line 3: 'mean'"),
+        ("resnet18\n", "no rows"),
+        ("", "no header"),
+    ],
+)
+def test_damage_is_named_and_hides_nothing_else(tmp_path, text, words):
+    put(tmp_path / "bad", text=text)
+    put(tmp_path / "good")
+    with pytest.warns(UserWarning, match=words):
+        assert len(sb.load(tmp_path)) == 2
+
+
+def test_another_table_is_skipped_with_a_note(tmp_path):
+    other = put(tmp_path, "dgx.csv", ",batchs,gpus,times\nhalf,16,1,15.6\n")
+    with pytest.raises(sb.InputError, match="no result file"):
+        sb.load(other)
+    put(tmp_path)
+    with pytest.warns(UserWarning, match=r"skipped.*dgx\.csv"):
+        assert len(sb.load(tmp_path)) == 2
+
+
+def test_timm(tmp_path):
+    row = sb.load(put(tmp_path, TIMM, TIMM_TEXT)).iloc[1]
+    names = ["workload", "precision", "batch", "size", "layout", "compiled", "torch", "cuda"]
+    assert list(row[names]) == ["timm", "amp-fp16", 512, 288, "nhwc", True, "2.9.1", "13.0"]
+    assert (row.mean_s, row.flops) == approx((0.0045, 512 * 4e9))
+    assert row[["median_s", "n"]].isna().all()
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_the_whole_corpus(external, monkeypatch):
+    root = external / "gpu-results"
+    for name, count in {
+        "ryujaehun": 3560,
+        "aisensiy": 1872,
+        "MatrixSP": 1136,
+        "lamikr": 924,
+    }.items():
+        assert len(sb.load(root / name)) == count
+    monkeypatch.setenv(community.VARIABLE, str(root))
+    rows = community.load()
+    lines = sum(len(pd.read_csv(file)) for file in root.glob("timm/results/*.csv"))
+    assert (len(rows), rows.n.sum(), rows.attrs["damaged"]) == (7492 + lines, 363_800, [])
+    assert set(rows.device_name[rows.batch.isna()]) == {"AMD Radeon RX 7900 XTX"}
+    assert "wrong" not in set(sb.audit(rows).severity)
+
+
+def test_data_clones_the_pinned_commit_and_outlives_a_source_that_fails(tmp_path, capsys):
+    def git(*words):
+        command = ["git", "-c", "user.name=t", "-c", "user.email=t@example.invalid", *words]
+        return subprocess.check_output(command, cwd=tmp_path / "origin", text=True).strip()
+
+    commits = []
+    for text in (TEXT, "later"):
+        put(tmp_path / "origin", text=text)
+        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "results"]):
+            git(*words)
+        commits.append(git("rev-parse", "HEAD"))
+
+    def fetch(**sources):
+        listed = "".join(
+            f'[{name}]\nurl = "{(tmp_path / place).as_uri()}"\ncommit = "{commit}"\n'
+            for name, (place, commit) in sources.items()
+        )
+        return main(
+            ["data", f"--list={put(tmp_path, 'list.toml', listed)}", f"--out={tmp_path}/got"]
+        )
+
+    assert fetch(gone=("nowhere", commits[0]), one=("origin", commits[0])) == 1
+    assert [path.name for path in (tmp_path / "got").iterdir() if path.is_dir()] == ["one"]
+    assert len(sb.load(tmp_path / "got")) == 2
+    shutil.rmtree(tmp_path / "origin")
+    assert fetch(one=("origin", commits[0])) == 0
+    assert fetch(one=("origin", commits[1])) == 1
+    assert "not at its pinned commit" in capsys.readouterr().err
+    assert fetch(one=("origin", "main")) == 2
+
+
+def test_load_reads_what_classic_wrote_and_a_rerun_loses_nothing(tmp_path, capsys):
+    flags = [
+        "classic",
+        "-w",
+        "1",
+        "--NUM_TEST",
+        "2",
+        "-c",
+        "10",
+        "-f",
+        str(tmp_path),
+        "--device=cpu",
+    ]
+    assert main([*flags, "-b", "1", "--models", "squeezenet1_1"]) == 0
+    assert len(list(tmp_path.glob("*_1_gpus__*_model_*_benchmark.csv"))) == 6
+    assert main([*flags, "-b", "1", "--models", "squeezenet1_0", "--precision=float"]) == 0
+    rows = sb.load(tmp_path)
+    assert (len(rows), set(rows.n), set(rows.batch)) == (8, {2}, {1})
+    assert set(rows["mode"]) == {"infer", "fwd-bwd"}
+    assert rows.torch.notna().all()
+    assert main([*flags, "-b", "2"]) == main([*flags, "-g", "2"]) == 2
+    assert "holds results of other settings" in capsys.readouterr().err
