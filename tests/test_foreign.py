@@ -99,6 +99,7 @@ def german(text):
     "save",
     [
         german,
+        lambda text: text.replace("\n", ",checked\n").replace("checked", "remarks", 1),
         lambda text: german(text).replace("1200,", "1.200,").replace("1300", "1.300"),
         lambda text: text.replace("1200.25", '"1,200.25"'),
         lambda text: '"' + german(text).strip().replace(";", '","').replace("\n", '"\n"') + '"',
@@ -153,6 +154,8 @@ def test_timm(tmp_path):
     assert list(row[names]) == ["timm", "amp-fp16", 512, 288, "nhwc", True, "2.9.1", "13.0"]
     assert (row.mean_s, row.flops) == approx((0.0045, 512 * 4e9))
     assert row[["median_s", "n"]].isna().all()
+    with pytest.raises(sb.InputError, match="line 4: 'Total'"):
+        sb.load(put(tmp_path, TIMM, TIMM_TEXT + "Total,512,6.956,1536,3.5\n"))
 
 
 @pytest.mark.filterwarnings("ignore:skipped")

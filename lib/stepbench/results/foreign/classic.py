@@ -39,9 +39,14 @@ def _is_header(cells: list[str], following: str) -> bool:
 def samples(path: Path) -> dict[str, list[float]]:
     """Each model's milliseconds. A column may end before the others."""
     sheet = Sheet(path, _is_header, "model names")
-    if odd := [name for name in sheet.columns if not MODEL.fullmatch(name)]:
+    models = [  # A column of remarks has no number, and is no model's.
+        name
+        for name, cells in sheet.columns.items()
+        if name in catalogue.models() or any(re.match(r"\s*-?\d", cell) for cell in cells)
+    ]
+    if odd := [name for name in models if not MODEL.fullmatch(name)]:
         raise sheet.damage(sheet.header_line, f"{odd[0][:30]!r} is not a model's name")
-    columns = sheet.numbers(list(sheet.columns))
+    columns = sheet.numbers(models)
     for model, values in columns.items():
         while values and math.isnan(values[-1]):
             values.pop()

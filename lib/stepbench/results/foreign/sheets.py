@@ -11,7 +11,7 @@ from stepbench.results.record import MOST_BYTES, Damaged
 
 DELIMITERS = ";,\t|"
 HEADER_WITHIN = 30  # lines that are not blank
-INDEX = re.compile(r"|#|index|level_0|unnamed: \d+(\.\d+)?|step|iteration|row|no\.?")
+INDEX = re.compile(r"|#|index|level_0|unnamed:_\d+(\.\d+)?|step|iteration|row|no\.?")
 SPACES = str.maketrans("", "", " '\u00a0\u202f")  # which group digits in some countries
 DOUBTFUL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -47,7 +47,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 def _header(lines: list[tuple[int, str]], test: HeaderTest) -> tuple[int, str, list[str]] | None:
     for place, (_, line) in enumerate(lines[:HEADER_WITHIN]):
         delimiter = max(DELIMITERS, key=line.count)
-        names = [cell.strip().lower() for cell in _cells(line, delimiter)]
+        names = ["_".join(cell.lower().split()) for cell in _cells(line, delimiter)]
         if test(names, lines[place + 1][1] if place + 1 < len(lines) else ""):
             return place, delimiter, names
     return None

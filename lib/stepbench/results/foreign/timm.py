@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stepbench.results import catalogue
+from stepbench.results.foreign.classic import MODEL
 from stepbench.results.foreign.sheets import Sheet
 
 NAME = re.compile(
@@ -14,6 +15,7 @@ NAME = re.compile(
     r"(?P<compiled>-dynamo)?(?: ?\(\d+\)|-checkpoint| - copy)?\.csv",
     re.IGNORECASE,
 )
+SUMS = ("total", "sum", "mean", "average", "median")
 PRECISIONS = {"amp": "amp-fp16", "amp_bf16": "amp-bf16"}
 
 
@@ -55,8 +57,10 @@ def read(path: Path) -> list[dict[str, Any]] | None:
         if error := sheet.columns.get("error", [""] * (place + 1))[place].strip():
             rows.append(row | {"status": "error", "reason": error})
             continue
-        if not model.strip() or math.isnan(cell[time]):
-            raise sheet.damage(line, f"model or {time} is empty")
+        if row["model"] in SUMS or not MODEL.fullmatch(str(row["model"])):
+            raise sheet.damage(line, f"{model[:30]!r} is not a model's name")
+        if math.isnan(cell[time]):
+            raise sheet.damage(line, f"{time} is empty")
         for column in (batch, size):
             if not (cell[column] >= 1 and cell[column].is_integer()):
                 raise sheet.damage(line, f"{column} is not a whole number from 1")
