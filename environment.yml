@@ -16,6 +16,7 @@ dependencies:
   - nbval>=0.11
   - numba>=0.61
   - numpy>=1.26
+  - nvidia-ml-py>=12
   - pandas>=2.2
   - papermill>=2.6
   - pytest>=8,<10

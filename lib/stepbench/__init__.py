@@ -8,11 +8,13 @@ from stepbench.timing.phases import phase
 
 if TYPE_CHECKING:
     from stepbench.comparing import compare
+    from stepbench.profiles import Profile, profile
     from stepbench.results.auditing import audit
     from stepbench.results.comparison import Comparison, Comparisons
     from stepbench.results.loading import load
     from stepbench.sweeping import sweep
     from stepbench.timing.measurement import Measurement, measure
+    from stepbench.timing.replicas import replicate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "InputError",
     "Measurement",
     "MeasurementError",
+    "Profile",
     "StepbenchError",
     "Unsupported",
     "audit",
@@ -28,6 +31,8 @@ __all__ = [
     "load",
     "measure",
     "phase",
+    "profile",
+    "replicate",
     "sweep",
 ]
 
@@ -40,6 +45,9 @@ _HOMES = {
     "Measurement": "timing.measurement",
     "load": "results.loading",
     "measure": "timing.measurement",
+    "Profile": "profiles",
+    "profile": "profiles",
+    "replicate": "timing.replicas",
     "sweep": "sweeping",
 }
 

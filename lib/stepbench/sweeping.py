@@ -17,9 +17,9 @@ from tqdm import tqdm
 from stepbench import __version__, text
 from stepbench.errors import InputError, MeasurementError
 from stepbench.results import frame, record, reuse, store
-from stepbench.timing import host, machine
+from stepbench.timing import host, machine, parallel
 from stepbench.timing.fingerprint import Fingerprint, own_code
-from stepbench.timing.measurement import SECONDS, Build, limits, resolve, run_case
+from stepbench.timing.measurement import SECONDS, Build, limits, resolve, run_case, workers_of
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import start_server
 
@@ -36,6 +36,7 @@ class Case:
     file: str
     values: str  # a digest of the parameters' values
     named_files: tuple[str, ...]
+    workers: int  # the ranks to start
 
 
 def _choices(name: str, values: Any) -> list[Any]:
@@ -77,6 +78,7 @@ def plan(build: Build, grid: Grid, workload: str) -> list[Case]:
     cases: dict[str, Case] = {}
     namesakes: dict[str, list[str]] = {}  # Two lambdas, say, have one name and must stay apart.
     for given in combinations(grid):
+        workers, given = workers_of(build, given)
         params, shown, identity = resolve(build, given), {}, {}
         prints = {name: Fingerprint(value) for name, value in params.items()}
         for name, value in params.items():
@@ -90,11 +92,13 @@ def plan(build: Build, grid: Grid, workload: str) -> list[Case]:
             if place := others.index(prints[name].digest):
                 shown[name] = f"{shown[name]} #{place + 1}"
             identity[name] = shown[name]
+        if workers > 1:
+            shown["workers"], identity["workers"] = workers, str(workers)
         words = (value for value in shown.values() if not isinstance(value, bool))
         file = f"{record.slug(workload, *words)}-{record.digest([workload, identity])[:12]}.json"
         values = record.digest({name: each.digest for name, each in prints.items()})
         named = tuple(path for each in prints.values() for path in each.files)
-        cases[file] = Case(params, shown, file, values, named)
+        cases[file] = Case(params, shown, file, values, named, workers)
     if not cases:
         raise InputError("the grid has no cases; give at least one")
     return list(cases.values())
@@ -158,6 +162,9 @@ def sweep(
     declared = {os.path.abspath(path) for path in _choices("inputs", inputs)} if inputs else set()
     if absent := [path for path in declared if not os.path.exists(path)]:
         raise InputError(f"the input {absent[0]} does not exist")
+    if (launched := parallel.torchrun()) and any(case.workers > 1 for case in cases):
+        fresh = True  # Only rank 0 stores, and the others could not know what it holds.
+        out, progress = (None, False) if launched[0] else (out, progress)
     folder = None if out is None else Path(out).expanduser().absolute()
     if folder:
         store.refuse_committed(folder)
@@ -208,7 +215,7 @@ def _attempt(
     named: set[str],
 ) -> dict[str, Any]:
     try:
-        measured = run_case(pack(build, case.params), seconds, timeout, ceilings, named)
+        measured = run_case(build, case.params, case.workers, seconds, timeout, ceilings, named)
     except MeasurementError as failure:
         device = machine.describe()["devices"].get(str(case.params.get("device")), {})
         return {

@@ -7,14 +7,16 @@ from typing import Any
 from stepbench import names
 from stepbench.cli import arguments
 from stepbench.cli.arguments import numbers, settings, words
+from stepbench.errors import InputError
 
 
 def _add_case_options(parser: argparse.ArgumentParser, defaults: dict[str, str]) -> None:
     for flag, kind, meaning in (
         ("mode", words, ", ".join(names.MODES)),
         ("precision", words, ", ".join(names.PRECISIONS)),
-        ("batch", numbers, "samples a step"),
+        ("batch", numbers, "samples a step, for each worker"),
         ("size", numbers, "image side in pixels"),
+        ("workers", numbers, "GPUs, or CPU processes, that work together"),
         ("device", words, "cpu, cuda:N, mps or auto"),
     ):
         default = defaults.get(flag, "the profile's")
@@ -30,14 +32,22 @@ def _run(args: argparse.Namespace) -> int:
     from stepbench.report import tables
     from stepbench.sweeping import sweep
     from stepbench.text import plain_table
+    from stepbench.timing import parallel
     from stepbench.timing.measurement import SECONDS
-    from stepbench.workloads import cnn
+    from stepbench.workloads import cnn, scaling
 
     grid = {"model": [name for each in args.models for name in each]}
     grid |= {n: getattr(args, n) for n in ("mode", "precision", "batch", "size", "device")}
+    rank, size = parallel.torchrun() or (0, None)
+    if size and args.parallel == "dp":
+        raise InputError("DataParallel is one process; leave out torchrun or --parallel dp")
+    grid["workers"] = args.workers or ([size] if size else [])
+    build: Any = scaling.data_parallel if args.parallel == "dp" else cnn.build
     grid = {name: values for name, values in grid.items() if values}
     seconds = SECONDS if args.seconds is None else args.seconds
-    frame = sweep(cnn.build, grid, args.out, seconds, args.timeout, fresh=args.fresh)
+    frame = sweep(build, grid, args.out, seconds, args.timeout, name="cnn", fresh=args.fresh)
+    if rank:
+        return 0
     shown = tables.cases(frame)
     print(plain_table(shown.itertuples(index=False), list(shown.columns)))
     print(f"\nStored in {args.out}")
@@ -49,7 +59,7 @@ def _report(args: argparse.Namespace) -> int:
 
     options = {"models": args.model, "modes": args.mode, "batch": args.batch, "size": args.size}
     options |= {"seconds": args.seconds, "timeout": args.timeout, "mnist": args.mnist}
-    options |= {"molecules": args.molecules, "reading": args.reading}
+    options |= {"molecules": args.molecules, "reading": args.reading, "workers": args.workers}
     pages = studies.plan(args.study, args.profile, args.device, args.precision, options)
     out = args.out or Path("reports", f"local-{args.profile}")
     return _finish(out, building.report(out, pages, fresh=args.fresh))
@@ -92,7 +102,11 @@ def add(commands: Any) -> None:
     run.add_argument("models", nargs="+", type=words, metavar="MODEL", help="such as resnet50")
     _add_case_options(
         run,
-        {"mode": "train", "precision": "fp32", "batch": "12", "size": "224", "device": "the best"},
+        {"mode": "train", "precision": "fp32", "batch": "12", "size": "224", "device": "the best"}
+        | {"workers": "1, or torchrun's ranks"},
+    )
+    run.add_argument(
+        "--parallel", choices=("ddp", "dp"), default="ddp", help="dp is DataParallel (default: ddp)"
     )
 
     report = command(

@@ -7,7 +7,15 @@ import pandas as pd
 
 from stepbench import text
 
-NAMING = ("model", "mode", "precision", "batch", "size", "device")
+NAMING = ("model", "mode", "precision", "batch", "size", "device", "workers")
+# Columns that are shown only where some case has them.
+EXTRA: dict[str, tuple[str, Any]] = {
+    "efficiency": ("efficiency", text.percent),
+    "communication_s": ("communication", text.seconds),
+    "sample_joules": ("J/sample", text.digits),
+    "sm_mhz": ("MHz", "{:.0f}".format),
+    "temperature_c": ("°C", "{:.0f}".format),
+}
 
 
 def _cell(value: Any) -> str:
@@ -18,6 +26,7 @@ def _cell(value: Any) -> str:
 
 def _names(frame: pd.DataFrame, columns: Sequence[str]) -> dict[str, list[str]]:
     present = [name for name in columns if name in frame and frame[name].notna().any()]
+    present = [name for name in present if name != "workers" or (frame.workers != 1).any()]
     return {name: [_cell(value) for value in frame[name]] for name in present}
 
 
@@ -31,6 +40,10 @@ def _note(case: Any) -> str:
 def cases(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
     """A line for each case, with its figures or the reason that it has none."""
 
+    extra = {
+        c: shown for c, shown in EXTRA.items() if frame[c].dtype == float and frame[c].notna().any()
+    }
+
     def figures(case: Any) -> dict[str, str]:
         cells = {
             "step": text.seconds(case.median_s),
@@ -41,6 +54,10 @@ def cases(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
             "memory": text.memory(case.peak_memory),
             "rate": text.flop_rate(case.flops_per_s),
             "matmul rate": text.flop_rate(case.matmul_flops_per_s),
+        }
+        cells |= {
+            label: form(getattr(case, c)) if pd.notna(getattr(case, c)) else ""
+            for c, (label, form) in extra.items()
         }
         return (cells if case.status == "ok" else dict.fromkeys(cells, "")) | {"notes": _note(case)}
 

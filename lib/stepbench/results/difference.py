@@ -28,6 +28,7 @@ LABELS = {
     "batch": "batch",
     "timed_region": "timed region",
     "source": "tool",
+    "parallel": "parallelism",
     **{name: name for name in SETTINGS},
 }
 CLEAR = 1.1  # Separate runs of the same thing differ by nearly this much.

@@ -10,7 +10,7 @@ import pandas as pd
 
 from stepbench.results import catalogue, record
 from stepbench.timing import stats
-from stepbench.timing.measurement import cautions
+from stepbench.timing.measurement import cautions, derived
 
 # A parameter with one of these names fills that column.
 IDENTITY = ("workload", "model", "mode", "precision", "batch", "workers", "device")
@@ -24,7 +24,24 @@ OUTCOME = (
     *("threads", "torch", "measured_at", "run", "file", "samples"),
 )
 # What two results may differ in. A parameter with one of these names fills that column too.
-CONTEXT = ("source", "timed_region", "tf32", "system", "cpu", "driver", "cuda", "rocm", "cudnn")
+CONTEXT = (
+    "source",
+    "timed_region",
+    "tf32",
+    "system",
+    "cpu",
+    "driver",
+    "cuda",
+    "rocm",
+    "cudnn",
+    "parallel",
+)
+# Only where there were several workers, or NVML. A parameter may fill these too.
+SOMETIMES = (
+    *("efficiency", "communication_s", "rank_memory"),
+    *("step_joules", "sample_joules", "sm_mhz", "temperature_c"),
+)
+COPYING = ("cnn", "scaling", "scaling.data_parallel")
 PHASE = "phase_{}_s"
 
 
@@ -67,7 +84,7 @@ def seconds_of(frame: pd.DataFrame) -> pd.Series:
 def row(case: record.Record, path: Path | None) -> dict[str, Any]:
     copied = ("workload", "device", "device_name", "status", "reason", "measured_at", "load")
     cells: dict[str, Any] = {name: case.get(name) for name in copied}
-    versions, copies = case["environment"].get("versions", {}), case["workload"] == "cnn"
+    versions, copies = case["environment"].get("versions", {}), case["workload"] in COPYING
     cells |= {name: versions.get(name) for name in ("torch", "driver", "cuda", "rocm", "cudnn")}
     cells |= {name: case["environment"].get(name) for name in ("system", "cpu")}
     cells |= {"workers": 1, "source": "stepbench", "tf32": case.get("tf32")}
@@ -84,7 +101,8 @@ def row(case: record.Record, path: Path | None) -> dict[str, Any]:
             "cautions": "; ".join(cautions(case, interval)) or None,
         }
         cells |= {PHASE.format(name): s for name, s in (case.get("phases") or {}).items()}
-        if type(batch := case["params"].get("batch")) is int:
+        cells |= derived(case)
+        if type(batch := case.get("items") or case["params"].get("batch")) is int:
             cells["throughput"] = batch / middle
         if cells["flops"]:
             cells["flops_per_s"] = cells["flops"] / middle
@@ -95,7 +113,7 @@ def row(case: record.Record, path: Path | None) -> dict[str, Any]:
 
 def parameters(frame: pd.DataFrame) -> list[str]:
     """The columns beyond the standard ones."""
-    standard = (*IDENTITY, *OUTCOME, *CONTEXT, "reused")
+    standard = (*IDENTITY, *OUTCOME, *CONTEXT, *SOMETIMES, "reused")
     return [name for name in frame if name not in standard and not name.startswith("phase_")]
 
 
@@ -103,7 +121,15 @@ def table(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
     """Rows as a table that has every standard column, with the parameters in front."""
     frame = pd.DataFrame(list(rows))
     phases = [name for name in frame.columns if name.startswith("phase_")]
-    order = [*IDENTITY, *parameters(frame), *OUTCOME, *CONTEXT, *phases, *{"reused"} & set(frame)]
+    order = [
+        *IDENTITY,
+        *parameters(frame),
+        *OUTCOME,
+        *CONTEXT,
+        *SOMETIMES,
+        *phases,
+        *{"reused"} & set(frame),
+    ]
     kinds = dict.fromkeys(WHOLE, "Int64") | dict.fromkeys(REAL, "float64")
     return frame.reindex(columns=order).astype(kinds)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from stepbench import text
 from stepbench.errors import InputError
+from stepbench.timing.measurement import derived
 
 FORMAT = 1
 STATUSES = ("ok", "oom", "timeout", "unsupported", "error")
@@ -125,4 +126,8 @@ def _fault(record: Mapping[str, Any]) -> str | None:
             return "its samples are not all positive numbers"
         if not _numbers((record.get("phases") or {}).values()):
             return "its phases are not all numbers"
+        try:
+            derived(record)
+        except (KeyError, TypeError, AttributeError, ArithmeticError, ValueError):
+            return "its ranks, probe or sensors are incomplete"
     return None

@@ -11,7 +11,17 @@ from torch.utils._pytree import tree_leaves
 
 from stepbench import names
 from stepbench.errors import InputError, StepbenchError
-from stepbench.timing import census, child, devices, flags, inputs, memory, sampling
+from stepbench.timing import (
+    census,
+    child,
+    devices,
+    flags,
+    inputs,
+    memory,
+    replicas,
+    sampling,
+    sensors,
+)
 from stepbench.timing.clock import Clock, Step
 from stepbench.timing.packing import unpack
 
@@ -56,7 +66,11 @@ def check_took_effect(params: Mapping[str, Any], ran: Mapping[str, Any]) -> None
         )
     kind, _, index = str(params.get("device")).partition(":")
     if kind in ("cpu", "cuda", "mps", "xpu") and ran["ops"]:
-        wanted = f"{kind}:{index}" if index and kind in ("cuda", "xpu") else None
+        wanted = (
+            f"{kind}:{int(index) + devices.offset}"
+            if index.isdecimal() and kind in ("cuda", "xpu")
+            else None
+        )
         if not ran["device"].startswith(kind) or wanted not in (None, *ran["devices"]):
             raise StepbenchError(
                 f"device {params['device']} did not take effect: the step ran on {ran['device']}"
@@ -89,7 +103,14 @@ def survey(step: Step, clock: Clock) -> dict[str, Any]:
 
 
 def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any]:
-    load, peak, clock = os.getloadavg()[0], memory.Peak(), Clock(devices.in_use)
+    return observe(payload, seconds, named_files, Clock(devices.in_use))[0]
+
+
+def observe(
+    payload: bytes, seconds: float, named_files: list[str], clock: Clock
+) -> tuple[dict[str, Any], Step]:
+    """The case's fields, and its step, still warm."""
+    load, peak = os.getloadavg()[0], memory.Peak()
     with inputs.Watch(named_files):
         build, params, notes = unpack(payload)
         build_s = clock.warm(lambda: build_step(build, params))
@@ -105,8 +126,12 @@ def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any
     counted = {str(name): int(value - before.get(name, 0)) for name, value in counters.items()}
     finite = is_finite(clock.result)
 
-    ran = survey(step, clock)
+    readings = sensors.watch(clock, step, seconds, sensors.uuids(clock))
+
+    with replicas.apart():
+        ran = survey(step, clock)
     check_took_effect(params, ran)
+    batch = getattr(step, "items", params.get("batch"))
     peak_memory, memory_kind = peaks.get(ran["device"], (None, None))
     return {
         **timed,
@@ -117,11 +142,13 @@ def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any
         "peak_memory": peak_memory,
         "memory_kind": memory_kind,
         "finite": finite,
-        "notes": notes + ran["notes"],
+        "notes": notes + ran["notes"] + sensors.cautions(readings),
+        "items": batch if type(batch) is int else None,
+        "sensors": readings,
         "counters": counted,
         "load": round(load, 2),
         "inputs": inputs.stamps(),
-    }
+    }, step
 
 
 def totals(payload: bytes, steps: int) -> list[float]:

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+offset = 0  # This rank's GPU is so many after the one that a workload names.
+
 
 class Accelerator:
     def __init__(self, name: str) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import signal
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 # Variables that libraries read when they load, and that can change a time.
 TUNING = (
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "DNNL_", "ONEDNN_", "ATEN_", "NUMBA_"),
-    *("TORCH", "PYTORCH_", "TRITON_", "CUDA_", "CUDNN_", "CUBLAS", "NVIDIA_TF32"),
+    *("TORCH", "PYTORCH_", "TRITON_", "CUDA_", "CUDNN_", "CUBLAS", "NVIDIA_TF32", "NCCL_"),
     *("HIP", "ROCR_", "HSA_", "MIOPEN_", "MALLOC_", "GLIBC_TUNABLES", "LD_PRELOAD", "PYTHONMALLOC"),
 )
 # torch sets these itself as it runs.
@@ -25,7 +26,7 @@ def tuning_variables() -> dict[str, str]:
     return {
         name: value
         for name, value in sorted(os.environ.items())
-        if name.startswith(TUNING) and name not in SET_BY_TORCH
+        if name.startswith(TUNING) and name not in SET_BY_TORCH and "ELASTIC" not in name
     }
 
 
@@ -101,6 +102,13 @@ def oom_kills() -> int:
     """How many processes Linux has killed for want of memory."""
     lines = _read("/proc/vmstat").splitlines()
     return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)
+
+
+def ending(code: int) -> str:
+    """How a process with this exit code ended."""
+    if code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
 
 
 def describe() -> dict[str, object]:

@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from operator import sub, truediv
 from statistics import fmean, median
 from typing import Any
 
 from stepbench import text
 from stepbench.errors import InputError, choose, duration
-from stepbench.timing import machine, stats
+from stepbench.timing import machine, parallel, stats
 from stepbench.timing.clock import Step
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker
@@ -20,6 +21,17 @@ SECONDS = 2.0
 def limits(seconds: float, timeout: float | None) -> tuple[float, float]:
     seconds = duration("seconds", seconds)
     return seconds, 600 + 4 * seconds if timeout is None else duration("timeout", timeout)
+
+
+def workers_of(build: Build, params: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The ranks to start, and the other parameters. A workload that takes `workers` keeps it."""
+    rest = dict(params)
+    if "workers" not in rest or not callable(build):
+        return 1, rest
+    own = inspect.signature(build).parameters.values()
+    if any(p.name == "workers" or p.kind is p.VAR_KEYWORD for p in own):
+        return 1, rest
+    return parallel.check(rest.pop("workers")), rest
 
 
 def resolve(build: Build, params: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,19 +60,27 @@ def resolve(build: Build, params: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def run_case(
-    payload: bytes,
+    build: Build,
+    params: dict[str, Any],
+    workers: int,
     seconds: float,
     timeout: float,
     ceilings: machine.Ceilings,
     named_files: Iterable[str] = (),
 ) -> dict[str, Any]:
     """The measured fields of one case. A failure raises MeasurementError."""
-    with Worker() as worker:
-        case: dict[str, Any] = worker.call(
-            "case:run", payload, seconds, list(named_files), timeout=timeout
-        )
+    payload, files = pack(build, params), list(named_files)
+    if workers > 1:
+        job = {"payload": payload, "seconds": seconds, "timeout": timeout, "named_files": files}
+        plain = {name: v for name, v in params.items() if isinstance(v, int | float | str)}
+        job |= {"device": str(params.get("device", "auto")), "name": repr((plain, seconds))}
+        case = parallel.run(job, workers)
+    else:
+        with Worker() as worker:
+            case = worker.call("case:run", payload, seconds, files, timeout=timeout)
     device = machine.describe()["devices"].get(case["device"], {})
-    return case | {"device_name": device.get("name"), "matmul_flops_per_s": ceilings.beside(case)}
+    ceiling = ceilings.beside(case) if workers == 1 else None
+    return case | {"device_name": device.get("name"), "matmul_flops_per_s": ceiling}
 
 
 def cautions(case: Mapping[str, Any], interval: tuple[float, float]) -> list[str]:
@@ -81,6 +101,26 @@ def cautions(case: Mapping[str, Any], interval: tuple[float, float]) -> list[str
     found += [
         f"{n} {name.replace('_', ' ')}" for name, n in (case.get("counters") or {}).items() if n
     ]
+    return found
+
+
+def derived(case: Mapping[str, Any]) -> dict[str, Any]:
+    """What follows from a case's ranks and sensors. What they do not show is left out."""
+    found: dict[str, Any] = {}
+    if "ranks" in case:
+        found |= {"parallel": case["parallel"], "workers": len(case["ranks"])}
+        found["rank_memory"] = tuple(rank["peak_memory"] for rank in case["ranks"])
+    if probe := case.get("probe"):
+        found["efficiency"] = median(map(truediv, probe["alone"], probe["together"]))
+        if "apart" in probe:
+            found["communication_s"] = max(0, median(map(sub, probe["together"], probe["apart"])))
+    readings = [rank.get("sensors") for rank in case.get("ranks", [case])]
+    cards = [card for each in readings if each for card in each.values()] if all(readings) else []
+    for name, combine in (("step_joules", sum), ("sm_mhz", min), ("temperature_c", max)):
+        if cards and None not in (values := [card[name] for card in cards]):
+            found[name] = combine(values)
+    if "step_joules" in found and case.get("items"):
+        found["sample_joules"] = found["step_joules"] / case["items"]
     return found
 
 
@@ -116,7 +156,18 @@ class Measurement:
             rate, ceiling = self.flops / self.median, details["matmul_flops_per_s"]
             kind = "TF32" if details["tf32"] and details["dtype"] == "float32" else details["dtype"]
             beside = f"{kind} matrix products reach {text.flop_rate(ceiling)}"
-            rows.append(("rate", f"{text.flop_rate(rate)} ({beside})"))
+            rows.append(("rate", text.flop_rate(rate) + f" ({beside})" * bool(ceiling)))
+        extra = derived(details)
+        if "ranks" in details:
+            rows.append(("workers", f"{len(details['ranks'])}, {details['parallel']}"))
+        forms: dict[str, tuple[str, Callable[[float], str]]] = {
+            "efficiency": ("efficiency", text.percent),
+            "communication_s": ("communication, not hidden", text.seconds),
+            "sample_joules": ("energy a sample", lambda joules: f"{text.digits(joules)} J"),
+        }
+        rows += [
+            (label, form(extra[name])) for name, (label, form) in forms.items() if name in extra
+        ]
         threads = text.count(details["flags"]["threads"], "thread")
         rows.append(("ran on", f"{details['device_name']} ({', '.join(self.devices)}), {threads}"))
         return rows + [("caution", caution) for caution in self.cautions]
@@ -134,15 +185,17 @@ def measure(
     *,
     params: Mapping[str, Any] | None = None,
     timeout: float | None = None,
+    workers: int = 1,
 ) -> Measurement:
     """Time the step that `build(**params)` returns, in a fresh process.
 
     `seconds` is the budget for sampling; building and warming up come on top. A case that fails,
-    or outlasts `timeout`, raises MeasurementError.
+    or outlasts `timeout`, raises MeasurementError. Several `workers` each run the step, together.
     """
     seconds, timeout = limits(seconds, timeout)
-    payload = pack(build, resolve(build, params or {}))
-    case = run_case(payload, seconds, timeout, machine.Ceilings())
+    count, params = workers_of(build, params or {})
+    count = count if workers == 1 else parallel.check(workers)
+    case = run_case(build, resolve(build, params), count, seconds, timeout, machine.Ceilings())
     del case["inputs"]
     interval = stats.median_interval(case["samples"])
     return Measurement(

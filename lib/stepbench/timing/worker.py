@@ -173,12 +173,7 @@ class Worker:
             killed = MeasurementError("oom", "the system ran out of memory and killed the process")
             killed.inputs = {"": "unknown"}  # It could not say what it read, so it is never reused.
             return killed
-        if code is None:
-            how = "lost its fork server"
-        elif code < 0:
-            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        else:
-            how = f"exited with code {code}"
+        how = "lost its fork server" if code is None else host.ending(code)
         last = self._output.decode(errors="replace").strip().rpartition("\n")[2]
         said = f"; its last output: {text.anonymous(last)[:200]}" if last else ""
         return MeasurementError("error", f"the process {how}{said}")

@@ -11,6 +11,7 @@ from stepbench import names, phase
 from stepbench.errors import InputError, choose, whole_number
 from stepbench.timing import machine
 from stepbench.timing.clock import Step
+from stepbench.timing.replicas import replicate
 from stepbench.workloads.precision import Precision, select
 
 CLASSES = 1000
@@ -67,7 +68,8 @@ def build(
     """
     torch.backends.cudnn.benchmark = cudnn_benchmark
     numbers = Precision(precision, select(device))
-    return assemble(model, mode, numbers, batch, size or default_size(model))
+    wrap = None if mode == "infer" else replicate
+    return assemble(model, mode, numbers, batch, size or default_size(model), wrap)
 
 
 def classic(
@@ -137,6 +139,7 @@ def assemble(
         return loss.detach()
 
     train.counters = counters  # type: ignore[attr-defined]
+    infer.items = train.items = batch  # type: ignore[attr-defined]
     return infer if mode == "infer" else train
 
 

@@ -11,12 +11,16 @@ from stepbench.timing import devices
 
 
 def select(device: str) -> torch.device:
-    """The device of that name, made current. `auto` is the best one."""
+    """The device of that name, made current. Each further worker gets the next GPU.
+
+    `auto` is the best one.
+    """
     if device == "auto":
         device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     target = torch.device(device)
     if target.type == "cuda":
-        torch.cuda.set_device(target.index or 0)
+        target = torch.device("cuda", (target.index or 0) + devices.offset)
+        torch.cuda.set_device(target)
     return target
 
 

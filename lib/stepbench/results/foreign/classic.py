@@ -125,6 +125,7 @@ def read(path: Path) -> list[dict[str, Any]] | None:
         "mode": "infer" if name["mode"].lower() == "inference" else "fwd-bwd",
         "precision": precision,
         "workers": workers,
+        "parallel": "DataParallel" if workers > 1 else None,
         "size": 224,
         "device_name": device,
         "timed_region": catalogue.STEP if old else catalogue.COPY_AND_STEP,

@@ -1,0 +1,36 @@
+"""`replicate`: a model under DistributedDataParallel, when there are several workers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+_apart = False
+
+
+class Replica(DistributedDataParallel):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.module if _apart else super().forward)(*args, **kwargs)
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """Replicas run as plain models. `no_sync` would still broadcast buffers, and so wait."""
+    global _apart
+    _apart = True
+    try:
+        yield
+    finally:
+        _apart = False
+
+
+def replicate(model: torch.nn.Module, **options: Any) -> torch.nn.Module:
+    """Call it once `model` is on its device. With one worker it returns `model` itself.
+
+    `options` are DistributedDataParallel's.
+    """
+    several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return Replica(model, **options) if several else model

@@ -1,0 +1,114 @@
+"""What NVML says of NVIDIA cards while a step runs. A figure that cannot be read is None."""
+
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import torch
+
+from stepbench.timing.clock import Clock, Step
+
+# The energy counter moves about every 100 ms, so a shorter window has none.
+ENERGY_WINDOW, GLANCE, POLL = 2.0, 0.2, 0.1
+# The power cap, 0x4, is normal under load.
+SLOWDOWNS = {0x8: "hardware slow-down", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
+
+
+class Card:
+    def __init__(self, nvml: Any, uuid: str) -> None:
+        """NVML ignores CUDA_VISIBLE_DEVICES, so only the UUID finds the right card."""
+        self.nvml, self.handle = nvml, nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        self.polls: list[tuple[Any, ...]] = []
+
+    def ask(self, name: str, *args: Any) -> Any:
+        try:
+            return getattr(self.nvml, f"nvmlDeviceGet{name}")(self.handle, *args)
+        except (self.nvml.NVMLError, AttributeError):  # The function may be too new, or too old.
+            return None
+
+    def poll(self) -> None:
+        reasons = self.ask("CurrentClocksEventReasons")
+        self.polls.append(
+            (
+                self.ask("ClockInfo", self.nvml.NVML_CLOCK_SM),
+                self.ask("Temperature", self.nvml.NVML_TEMPERATURE_GPU),
+                self.ask("CurrentClocksThrottleReasons") if reasons is None else reasons,
+            )
+        )
+
+    def others(self) -> int | None:
+        """In a container the pids are the host's, so this counts. An empty list hides even us."""
+        running = self.ask("ComputeRunningProcesses")
+        return len(running) - 1 if running else None
+
+    def summary(self) -> dict[str, Any]:
+        def over_polls(place: int, combine: Callable[[list[Any]], Any]) -> Any:
+            values = [poll[place] for poll in self.polls if poll[place] is not None]
+            return combine(values) if values else None
+
+        def slowdowns(masks: list[int]) -> list[str]:
+            return sorted({why for bit, why in SLOWDOWNS.items() for mask in masks if mask & bit})
+
+        return {
+            "sm_mhz": over_polls(0, median),
+            "max_sm_mhz": self.ask("MaxClockInfo", self.nvml.NVML_CLOCK_SM),
+            "temperature_c": over_polls(1, max),
+            "slowdowns": over_polls(2, slowdowns),
+            "other_processes": self.others(),
+        }
+
+
+def uuids(clock: Clock) -> dict[str, str]:
+    names = [d.name for d in clock.devices if d.name.startswith("cuda") and not torch.version.hip]
+    return {name: str(torch.cuda.get_device_properties(name).uuid) for name in names}
+
+
+def cards(wanted: dict[str, str]) -> dict[str, Card]:
+    """Nothing unless NVML knows them all: one card's energy must not pass for that of two."""
+    try:
+        import pynvml
+    except ImportError:
+        return {}
+    try:
+        pynvml.nvmlInit()
+        return {name: Card(pynvml, uuid) for name, uuid in wanted.items()}
+    except pynvml.NVMLError:  # no driver library, or a MIG slice
+        return {}
+
+
+def watch(
+    clock: Clock, step: Step, seconds: float, wanted: dict[str, str]
+) -> dict[str, Any] | None:
+    """Keep a warm step running for a while, and read each card between steps."""
+    if not wanted:
+        return None
+    found, window = cards(wanted), ENERGY_WINDOW if seconds >= ENERGY_WINDOW else GLANCE
+    before = {name: card.ask("TotalEnergyConsumption") for name, card in found.items()}
+    steps, start, polled = 0, clock.now(), -POLL
+    spent = 0.0
+    while spent < window:  # also with no card to read, since other ranks may have one
+        clock.total(step)
+        steps, spent = steps + 1, clock.now() - start
+        if spent >= polled + POLL:
+            polled = spent
+            for card in found.values():
+                card.poll()
+
+    def joules(name: str) -> float | None:
+        after = found[name].ask("TotalEnergyConsumption")
+        if window < ENERGY_WINDOW or None in (after, before[name]) or after <= before[name]:
+            return None
+        return float(after - before[name]) / 1000 / steps
+
+    energies = {name: joules(name) for name in found}
+    return {n: {"step_joules": energies[n], **card.summary()} for n, card in found.items()} or None
+
+
+def cautions(readings: dict[str, Any] | None) -> list[str]:
+    found = []
+    for name, card in (readings or {}).items():
+        if card["slowdowns"]:
+            found.append(f"{name} was throttled ({', '.join(card['slowdowns'])})")
+        if card["other_processes"]:
+            found.append(f"{name} was shared with other processes ({card['other_processes']})")
+    return found

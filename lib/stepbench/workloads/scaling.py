@@ -1,0 +1,59 @@
+"""The CNN's step as the scaling study and `--parallel dp` vary it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from stepbench.errors import Unsupported, whole_number
+from stepbench.timing.clock import Step
+from stepbench.workloads import cnn
+from stepbench.workloads.precision import Precision, select
+
+
+def build(
+    model: str, mode: str, precision: str, batch: int, size: int, device: str, cores: int = 0
+) -> Step:
+    """With `cores` threads, so that one worker has no more than each of several."""
+    if cores:
+        torch.set_num_threads(cores)
+    return cnn.build(model, mode, precision, batch, size, device)
+
+
+def data_parallel(
+    model: str = "resnet50",
+    mode: str = "train",
+    precision: str = "fp32",
+    batch: int = 12,
+    size: int | None = None,
+    device: str = "auto",
+    workers: int = 1,
+    global_batch: int | None = None,
+    parallel: str = "DataParallel",
+) -> Step:
+    """One process drives `workers` GPUs. `global_batch` is for a total that they do not divide."""
+    numbers = Precision(precision, select(device))
+    first = numbers.device.index or 0
+    if workers > 1 and (
+        numbers.device.type != "cuda" or first + workers > torch.cuda.device_count()
+    ):
+        raise Unsupported(f"{parallel} needs {workers} CUDA devices from {device} on")
+    torch.backends.cudnn.benchmark = True
+    wrap = partial(torch.nn.DataParallel, device_ids=range(first, first + workers))
+    total, size = global_batch or batch * workers, size or cnn.default_size(model)
+    return cnn.assemble(model, mode, numbers, total, size, wrap if workers > 1 else None)
+
+
+def _check(
+    workers: int, parallel: str, global_batch: int | None = None, **params: Any
+) -> dict[str, Any]:
+    checked = cnn.check(**params, cudnn_benchmark=True)
+    del checked["cudnn_benchmark"]
+    checked |= {"workers": whole_number("workers", workers, 64), "parallel": parallel}
+    if global_batch is not None:  # `batch` is then the largest share.
+        total = whole_number("global_batch", global_batch, cnn.MOST_BATCH)
+        checked |= {"global_batch": total, "batch": -(-total // workers)}
+    return checked
+
+
+data_parallel.check = _check  # type: ignore[attr-defined]
