@@ -1,6 +1,6 @@
 # `make` alone lists the targets.
 .DEFAULT_GOAL := help
-.PHONY: help setup report validate render lab test lint bench data
+.PHONY: help setup report validate render lab test test-gpu lint doctor bench data
 
 PYTHON ?= python3
 
@@ -21,7 +21,7 @@ endif
 
 # Variables count only on the command line, since a shell may have its own BATCH or OUT, and they
 # reach stepbench as quoted text.
-OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY
+OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE WORKERS MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 quote = '$(subst ','\'',$1)'
 flag = $(if $(call given,$2),--$1=$(call quote,$(call given,$2)))
@@ -36,7 +36,7 @@ help:
 	@echo 'make report     measure this machine and build reports/local-<profile>/index.html'
 	@echo '                [PROFILE=smoke|quick|full] [STUDIES="cnn sgd"] [DEVICES="cuda:0 cuda:1"]'
 	@echo '                [PRECISIONS="fp32 fp16"] [MODELS="resnet50 vgg16"] [MODES="infer train"]'
-	@echo '                [BATCH="1 12"] [SIZE=224] [MNIST=sample|download|dir]'
+	@echo '                [BATCH="1 12"] [SIZE=224] [WORKERS="1 2 4"] [MNIST=sample|download|dir]'
 	@echo '                [MOLECULES=file] [READING="energy_unit=kcal/mol gradients=yes"]'
 	@echo '                [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
 	@echo 'make validate   replay reports under strict nbval [OUT=dir]'
@@ -44,6 +44,8 @@ help:
 	@echo 'make data       fetch the results that others have published for recent GPUs'
 	@echo 'make lab        open the notebooks in JupyterLab'
 	@echo 'make test       lint, type-check and test'
+	@echo 'make test-gpu   run the tests that need a GPU'
+	@echo 'make doctor     check this machine, and print what a bug report needs'
 	@echo 'make bench      measure stepbench against its own targets [ONLY=name]'
 	@echo
 	@echo 'Each sets up .venv first. Add ENV=active to use the environment that is active instead.'
@@ -66,7 +68,7 @@ report: $(READY)
 	@$(PY) -m stepbench report $(call flag,study,STUDIES) $(call flag,profile,PROFILE) \
 		$(call flag,device,DEVICES) $(call flag,precision,PRECISIONS) $(call flag,model,MODELS) \
 		$(call flag,mode,MODES) $(call flag,batch,BATCH) $(call flag,size,SIZE) $(call flag,mnist,MNIST) \
-		$(call flag,molecules,MOLECULES) $(call flag,reading,READING) \
+		$(call flag,workers,WORKERS) $(call flag,molecules,MOLECULES) $(call flag,reading,READING) \
 		$(call flag,seconds,SECONDS) $(call flag,timeout,TIMEOUT) $(call flag,out,OUT) \
 		$(if $(filter-out 0 no false,$(call given,FRESH)),--fresh)
 
@@ -89,6 +91,14 @@ lint: $(READY)
 
 test: lint
 	$(PY) -m pytest
+
+# With ENV=active it installs nothing, so it also runs where Jupyter is absent.
+test-gpu: $(filter .venv/.ready,$(READY))
+	@$(PY) -c 'import sys, torch; sys.exit(0 if torch.accelerator.is_available() else "torch sees no GPU; `make doctor` says why")'
+	PYTHONPATH=lib $(PY) -m pytest tests/test_gpu.py
+
+doctor: $(READY)
+	@$(PY) -m stepbench doctor
 
 bench: $(READY)
 	@$(PY) benchmarks/run.py $(call flag,only,ONLY)

@@ -136,7 +136,7 @@ def test_a_third_derivative_is_refused_and_not_zero():
 @pytest.mark.parametrize("only_weights", [False, True])
 def test_the_second_derivative_runs_only_when_it_is_wanted(monkeypatch, only_weights):
     ran = []
-    monkeypatch.setattr(fused, "_kernel", lambda *_: lambda *a: ran.append(a[0]) or cpu.run(*a))
+    monkeypatch.setattr(fused, "kernel_for", lambda *_: lambda *a: ran.append(a[0]) or cpu.run(*a))
     (species, x), weights = cluster(1, 4, 3), torch.randn(384).double().requires_grad_()
     energy = (aev(species, x.requires_grad_()) @ weights).tanh().sum()
     grad(energy, x, create_graph=True)[0].square().sum().backward(
@@ -213,7 +213,7 @@ def test_bad_molecules_are_named(backend, species, x, words):
 
 def test_a_device_without_a_kernel_is_unsupported():
     with pytest.raises(sb.Unsupported, match="no fused AEV for mps"):
-        fused._kernel(torch.device("mps"), torch.float32)
+        fused.kernel_for(torch.device("mps"), torch.float32)
 
 
 @pytest.mark.parametrize("broken", range(4))

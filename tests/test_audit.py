@@ -78,6 +78,13 @@ def test_an_unchanged_precision_is_wrong_only_where_nothing_else_explains_it(tmp
     assert found(table[~table.model.str.contains("vgg")]) == set()  # These could wait for the host.
 
 
+def test_swapped_modes_and_a_data_loaders_workers(tmp_path):
+    table = sb.load(write(tmp_path))
+    faster = table.assign(mode="fwd-bwd", median_s=table.median_s / 3)
+    assert ("order", "wrong") in found(pd.concat([table, faster]))
+    assert found(table.assign(workers=0)) == found(table.assign(workers="auto")) == set()
+
+
 def test_phases_and_what_a_finding_is_about():
     table = pd.DataFrame(
         {"model": list("abc"), "median_s": 1.0, "phase_x_s": [0.9, 1.2, 0.5], "phase_other_s": 0.1},
@@ -137,6 +144,9 @@ def test_several_runs_timm_and_failures_are_never_paired(tmp_path):
         assert all(words in reason for reason in result.left_out)
     failed = difference(one, one.assign(status="oom", median_s=np.nan, mean_s=np.nan))
     assert (len(failed.pairs), failed.broken) == (0, 6)
+    twice = difference(one, pd.concat([one, one[:2]]))
+    assert (len(twice.pairs), twice.broken) == (4, 2)
+    assert difference(one, one[:2]).broken == 0
 
 
 def test_our_copy_is_subtracted_beside_a_table_without_it(tmp_path):

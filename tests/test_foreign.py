@@ -99,6 +99,7 @@ def german(text):
     "save",
     [
         german,
+        lambda text: "".join(f"{n or 'trial'},{line}\n" for n, line in enumerate(text.split())),
         lambda text: text.replace("\n", ",checked\n").replace("checked", "remarks", 1),
         lambda text: german(text).replace("1200,", "1.200,").replace("1300", "1.300"),
         lambda text: text.replace("1200.25", '"1,200.25"'),
@@ -128,6 +129,7 @@ def test_a_saved_file_reads_like_a_clean_one(tmp_path, name, text, save):
         (german(TEXT).replace("11,5", "11.5"), "line 3: '11.5'"),
         ("resnet18;vgg16\n950;1.200\n", "ambiguous at line 2"),
         (",resnet18\n0,1.5\nmean,1.5\n", "line 3: 'mean'"),
+        ("resnet18\n1\n2\n2\n2\n2\n9\n", "line 7: this row is the sum"),
         ("resnet18\n", "no rows"),
         ("", "no header"),
     ],

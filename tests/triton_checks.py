@@ -17,7 +17,7 @@ def interpret():
         fused.self_check(gpu.run, torch.device("cpu"), dtype, (3, 2, 1))
 
     # The packed rows that training uses, over several molecules with padding that holds NaN.
-    fused._kernel = lambda device, dtype: gpu.run
+    fused.kernel_for = lambda device, dtype: gpu.run
     torch.manual_seed(0)
     species = torch.tensor([[-1, 3, 0, -1, 1], [-1, -1, 2, -1, -1], [0, 1, 1, 0, -1]])
     x = 2.5 * torch.rand(3, 5, 3, dtype=torch.float64)

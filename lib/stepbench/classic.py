@@ -4,7 +4,7 @@ import json
 import platform
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from datetime import datetime
 from itertools import product, zip_longest
 from pathlib import Path
@@ -68,12 +68,16 @@ def _claim(folder: Path, protocol: Protocol, card: str) -> None:
     old = files.config(folder) or {}  # Another program's is refused, and so not overwritten.
     named = [m for path in folder.glob("*.csv") if (m := files.NAME.fullmatch(path.name))]
     own = files.NAME.fullmatch(files.file_name(card, 1, "half", "train"))
-    settings = old.get("batch"), old.get("WARM_UP"), old.get("NUM_TEST")
+    settings = tuple(map(old.get, ("WARM_UP", "NUM_TEST", "batch", "NUM_CLASSES")))
+    was, now = files.system(folder, card)[0], machine.describe()["versions"]
     if named and (
-        settings != (protocol.batch, protocol.warm_up, protocol.steps)
+        settings != astuple(protocol)[:4]
+        or any(was.get(name) != now.get(name) for name in ("torch", "cuda", "rocm", "driver"))
         or any(own and name["device"] != own["device"] for name in named)
     ):
-        raise InputError(f"{folder} holds results of other settings or hardware; give another -f")
+        raise InputError(
+            f"{folder} holds results of other settings, software or hardware; give another -f"
+        )
 
 
 def _save(path: Path, model: str, milliseconds: list[float]) -> None:
@@ -103,7 +107,7 @@ def run(
     devices = machine.describe()["devices"]
     if protocol.gpus > 1 and (device != "cuda:0" or f"cuda:{protocol.gpus - 1}" not in devices):
         raise InputError(f"-g {protocol.gpus} needs so many CUDA devices, from cuda:0 on; use -g 1")
-    card, failures = devices[device]["name"], []
+    card, failures, steps = devices[device]["name"], [], protocol.warm_up + protocol.steps
     config = {"WARM_UP": protocol.warm_up, "NUM_TEST": protocol.steps}
     config |= {"BATCH_SIZE": protocol.batch * protocol.gpus, "NUM_CLASSES": protocol.classes}
     sizes: dict[str, Any] = {
@@ -121,23 +125,18 @@ def run(
             for kind, mode, model in bar:
                 bar.set_postfix_str(case := f"{model} {mode} {PRECISIONS[kind]}")
                 params = {"model": model, "mode": MODES[mode], "precision": kind, "device": device}
+                payload = pack(cnn.classic, params | sizes)
+                path = folder / files.file_name(card, protocol.gpus, PRECISIONS[kind], mode)
                 try:
                     with Worker() as worker:
-                        payload, steps = (
-                            pack(cnn.classic, params | sizes),
-                            protocol.warm_up + protocol.steps,
-                        )
                         taken = worker.call("case:totals", payload, steps, timeout=timeout)
                 except MeasurementError as error:
-                    bar.write(f"{case}: {error}", sys.stderr)
+                    kept = path.exists() and model in files.samples(path)
+                    bar.write(f"{case}: {error}" + "; its earlier times stay" * kept, sys.stderr)
                     failures.append(error)
                     continue
                 times = [1000 * seconds for seconds in taken[protocol.warm_up :]]
-                _save(
-                    folder / files.file_name(card, protocol.gpus, PRECISIONS[kind], mode),
-                    model,
-                    times,
-                )
+                _save(path, model, times)
                 bar.write(f"{case}: {sum(times) / len(times):.2f} ms on average", sys.stdout)
         store.write(folder / files.SYSTEM_INFO, f"{info}benchmark end : {_now()}\n")
     return failures

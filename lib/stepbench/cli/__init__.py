@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from stepbench import __version__
-from stepbench.cli import measuring, others
+from stepbench.cli import diagnosing, measuring, others
 from stepbench.errors import InputError, StepbenchError, choose
 
 
@@ -25,6 +25,7 @@ def _parser() -> tuple[_Parser, dict[str, Any]]:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     measuring.add(commands)
     others.add(commands)
+    diagnosing.add(commands)
     return parser, commands.choices
 
 

@@ -16,7 +16,7 @@ def _load(paths: Any, batch: int | None, only: list[str] | None = None) -> Any:
     arguments.complain(loading.notes(table))
     for column, _, value in (each.partition("=") for each in only or ()):
         cells = table[choose("column", column, table.columns)].map(str).str.removesuffix(".0")
-        table = table[cells == choose(column, value, cells.unique())]
+        table = table[cells == choose(column, value, set(cells) - {"nan", "None"})]
     return table
 
 

@@ -136,21 +136,24 @@ def for_the_price(rows: pd.DataFrame) -> Figure | None:
     )
 
 
-def _dgx(table: pd.DataFrame) -> pd.DataFrame:
+def dgx_seconds(table: pd.DataFrame) -> pd.DataFrame:
     rows = table[table.global_batch.notna() & (table.precision == "fp32")]
     return rows.pivot(index="global_batch", columns="workers", values="mean_s")
 
 
-def dgx_cells(table: pd.DataFrame) -> pd.DataFrame:
+def dgx_cells(seconds: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         {"batch, in all": f"{batch:.0f}"}
-        | {text.count(n, "GPU"): f"{text.seconds(s)} ({row[1] / s:.2f}x)" for n, s in row.items()}
-        for batch, row in _dgx(table).iterrows()
+        | {
+            text.count(n, "GPU"): f"{text.seconds(s)} ({row.iloc[0] / s:.2f}x)"
+            for n, s in row.dropna().items()
+        }
+        for batch, row in seconds.iterrows()
     )
 
 
 def dgx_finding(table: pd.DataFrame) -> str:
-    seconds = _dgx(table)
+    seconds = dgx_seconds(table)
     gains = seconds[1] / seconds[4]
     losing = text.listed(map(int, gains.index[gains < 1]))
     return (

@@ -10,11 +10,12 @@ from stepbench import names, places
 from stepbench.errors import InputError, choose, duration, whole_number
 from stepbench.results import community
 from stepbench.results.record import slug
-from stepbench.timing import machine, worker
+from stepbench.timing import machine, parallel, worker
 from stepbench.workloads import digits
 
 NOTEBOOKS = {
     "cnn": "01_cnn.ipynb",
+    "scaling": "02_scaling.ipynb",
     "sgd": "03_sgd.ipynb",
     "ani": "04_ani.ipynb",
     "ode": "05_ode.ipynb",
@@ -24,6 +25,7 @@ NOTEBOOKS = {
 # The options that each study's notebook takes, beside `seconds` and `timeout`.
 OPTIONS = {
     "cnn": ("models", "modes", "batch", "size"),
+    "scaling": ("models", "batch", "size", "workers"),
     "sgd": ("mnist",),
     "ani": ("molecules", "reading", "batch"),
     "ode": (),
@@ -111,7 +113,9 @@ def plan(
                 f"{name} has no effect on the study {' or '.join(studies)}; leave it out"
             )
     worker.start_server()  # It imports torch while the options are checked.
-    if "cnn" in studies:
+    for count in options.get("workers", ()):
+        whole_number("workers", count, parallel.MOST_LOCAL)
+    if images := "cnn" in studies or "scaling" in studies:
         _check_cnn_options(options)
     elif "batch" in options:
         options["batch"] = [whole_number("batch", size, 100_000) for size in options["batch"]]
@@ -124,7 +128,7 @@ def plan(
     pages = []
     for study in (study for study in NOTEBOOKS if study in studies):
         own = shared | {name: options[name] for name in OPTIONS[study] if name in options}
-        if study == "ani" and "cnn" in studies:
+        if study == "ani" and images:
             own.pop("batch", None)  # It counts images then.
         chosen = list(dict.fromkeys(map(machine.device, devices or ["auto"])))
         if study in ("published", "community"):  # one page for all devices
@@ -135,6 +139,8 @@ def plan(
             continue
         for device in chosen:
             settings = [{"device": device}]
+            if study == "scaling" and precisions:
+                own["precisions"] = precisions
             if study == "cnn":
                 each = precisions or default_precisions(profile, device)
                 settings = [{"device": device, "precision": precision} for precision in each]

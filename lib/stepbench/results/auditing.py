@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterator
-from itertools import combinations
-from statistics import geometric_mean
+from itertools import combinations, permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from stepbench.timing import stats
 WRONG, UNUSUAL = "wrong", "unusual"
 RUN = ["run", "workload", "device_name", "device", "timed_region", "mode"]
 SETTING = [*RUN, "precision", "batch", "size", "workers"]
+TWINS = [*RUN[:-1], "model", "batch", "size", "workers", "params"]
 COLUMNS = ["rule", "severity", "message", *SETTING, "models", "cases", "rows"]
 
 # Winograd's and FFT convolutions save up to 4x of the arithmetic, and clocks boost.
@@ -79,7 +79,7 @@ def rate(case: Case) -> Iterator[Fault]:
     if not _known(case.flops):
         return
     achieved = case.flops / case.seconds
-    cards = case.workers if _known(case.workers) else 1
+    cards = _cards(case)
     words = f"{_name(case)} in {text.seconds(case.seconds)} is {text.flop_rate(achieved)}"
     if achieved > cards * NO_DEVICE_REACHES.get(case.precision, 2e16):
         yield Fault(WRONG, math.inf, f"{words}, which no device reaches", (case,))
@@ -151,12 +151,34 @@ def family(cases: list[Case]) -> Iterator[Fault]:
                 yield Fault(severity, size, words, (large, small))
 
 
+def _cards(case: Case) -> float:
+    """A workload's own `workers` may be anything."""
+    return max(1, case.workers) if isinstance(case.workers, int | float) else 1
+
+
 def _device_bound(case: Case) -> bool:
     """Whether the step is longer than the host could need to issue it."""
-    ops = case.ops if _known(case.ops) else 1000
-    if not _known(case.ops) and (model := catalogue.models().get(case.model)):
-        ops = model.infer_ops * (1 if case.mode == "infer" else 3)
-    return bool(case.seconds > HOST_S * ops * (case.workers if _known(case.workers) else 1))
+    ops = case.ops if _known(case.ops) else catalogue.operations(case.model, case.mode) or 1000
+    return bool(case.seconds > HOST_S * ops * _cards(case))
+
+
+def _alike(pairs: list[tuple[Case, Case]]) -> bool:
+    gaps = np.abs([math.log(a.seconds / b.seconds) for a, b in pairs])
+    return bool(pairs) and np.median(gaps) < math.log(1.06) and np.mean(gaps < math.log(1.1)) >= 0.9
+
+
+def order(cases: list[Case]) -> Iterator[Fault]:
+    """One model's cases: training includes inference, and fp64 moves twice fp32's bytes."""
+    for less, more in permutations(cases, 2):
+        if less.precision == more.precision and less.mode == "infer" != more.mode:
+            what, than, limits = more.mode, "inference", {WRONG: 2, UNUSUAL: 1.3}
+        elif less.mode == more.mode and (less.precision, more.precision) == ("fp32", "fp64"):
+            what, than, limits = "fp64", "fp32", {UNUSUAL: 1.5}
+        else:
+            continue
+        if severity := _grade(size := less.seconds / more.seconds, limits):
+            words = f"{_name(more)} is {text.gain(size)} in {what} than in {than}"
+            yield Fault(severity, size, words, (more, less))
 
 
 def precision(cases: list[Case]) -> Iterator[Fault]:
@@ -164,19 +186,19 @@ def precision(cases: list[Case]) -> Iterator[Fault]:
     for case in cases:
         key = _key(case, ["model", "batch", "size", "workers", "params"])
         times.setdefault(str(case.precision), {})[key] = case
-    order = [name for name in names.PRECISIONS if name in times]
+    present = [name for name in names.PRECISIONS if name in times]
     same: dict[str, list[tuple[Case, Case]]] = {}
-    for other in order[1:]:
+    for other in present[1:]:
         pairs = [
-            (times[order[0]][k], case) for k, case in times[other].items() if k in times[order[0]]
+            (times[present[0]][k], case)
+            for k, case in times[other].items()
+            if k in times[present[0]]
         ]
-        ratios = [a.seconds / b.seconds for a, b in pairs]
-        alike = ratios and 1 / 1.08 < min(ratios) <= max(ratios) < 1.08
-        if alike and abs(math.log(geometric_mean(ratios))) < 0.03:
-            same[other] = pairs if any(_device_bound(a) for a, _ in pairs) else []
+        if _alike(pairs) and _alike([pair for pair in pairs if _device_bound(pair[0])]):
+            same[other] = pairs
     if not (pairs := [pair for each in same.values() for pair in each]):
         return
-    unchanged = [order[0], *(name for name in same if same[name])]
+    unchanged = [present[0], *same]
     gap = max(max(a.seconds / b.seconds, b.seconds / a.seconds) for a, b in pairs) - 1
     words = (
         f"{text.listed(unchanged)} agree within {text.percent(gap)} in every one of "
@@ -253,6 +275,7 @@ def audit(table: pd.DataFrame) -> pd.DataFrame:
         "rate": [fault for case in timed for fault in rate(case)],
         "family": [f for group in _groups(timed, [*SETTING, "params"]) for f in family(group)],
         "precision": [fault for group in _groups(timed, RUN) for fault in precision(group)],
+        "order": [fault for group in _groups(timed, TWINS) for fault in order(group)],
         "phases": [fault for case in timed for fault in phases(case)],
         "warm-up": [fault for case in sound for fault in warm_up(case)],
         "drift": [fault for case in sound for fault in drift(case)],

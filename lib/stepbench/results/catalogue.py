@@ -14,7 +14,7 @@ STEP, COPY_AND_STEP = "the step", "the copy to the device and the step"
 GENERATIONS = {
     "Pascal": r"gtx ?10\d0|titan xp|\bp(4|40|100)\b",
     "Volta": r"\bg?v100|titan v",
-    "Turing": r"rtx ?20\d0|gtx ?16\d0|titan rtx|\bt4\b|quadro rtx",
+    "Turing": r"rtx ?20[6-8]0|gtx ?16\d0|titan rtx|\bt4\b|quadro rtx",
     "Ampere": r"rtx ?30\d0|\ba(2|10g?|16|30|40|100|800)\b|rtx a\d",
     "Ada": r"rtx ?40[5-9]0|\bl(4|40s?|20)\b|\bada\b",
     "Hopper": r"\bg?h(20|100|200|800)\b",
@@ -59,6 +59,12 @@ def flops_an_image(model: Any, mode: Any, size: Any) -> float | None:
     if (known := models().get(model)) is None or size != known.size:
         return None
     return known.infer_flops if mode == "infer" else known.train_flops
+
+
+def operations(model: Any, mode: Any) -> int | None:
+    """About so many in a step."""
+    known = models().get(model)
+    return known.infer_ops * (1 if mode == "infer" else 3) if known else None
 
 
 @cache

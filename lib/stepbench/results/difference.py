@@ -46,7 +46,7 @@ class Difference:
     pairs: pd.DataFrame
     keys: list[str]
     left_out: Counter[str]  # reason -> cases of either side
-    broken: int  # cases that ran in A and failed in B
+    broken: int  # cases that ran in A, and that B holds without a time to compare
     context: list[tuple[str, str, str]]  # what is not the same, in A and in B
     notes: list[str]
 
@@ -57,23 +57,28 @@ class Difference:
     @property
     def cause(self) -> str:
         """Whether the gap looks like the device's or the host's."""
-        size = np.sqrt(self.pairs.a_s * self.pairs.b_s).sort_values(kind="stable")
-        count = max(1, len(size) // 5)
+        size = np.sqrt(self.pairs.a_s * self.pairs.b_s)
+        known = [catalogue.operations(row.model, row.mode) for row in self.pairs.itertuples()]
+        if all(known) and set(self.pairs.workload) == {"cnn"}:
+            size /= known  # A long step of many short kernels still waits for the host.
+        size, count = size.sort_values(kind="stable"), max(1, len(size) // 5)
         if len(size) < 4 or size.iloc[-count] < 3 * size.iloc[count - 1]:
             return "The shared cases are too few or too alike to tell the device from the host."
         ends = size.index[:count], size.index[-count:]
         light, heavy = (geometric_mean(self.pairs.ratio[each]) for each in ends)
         said = f"B takes {text.ratio(heavy)} A's time on the heaviest fifth of the cases and "
         said += f"{text.ratio(light)} on the lightest"
-        if abs(math.log(heavy)) > math.log(CLEAR):
-            both = abs(math.log(light)) > abs(math.log(heavy)) + math.log(1.25) and (light > 1) == (
-                heavy > 1
+        light_gap, heavy_gap = abs(math.log(light)), abs(math.log(heavy))
+        if max(light_gap, heavy_gap) <= math.log(CLEAR):
+            return f"There is no clear gap at either end: {said}."
+        if heavy_gap <= math.log(CLEAR) or (
+            heavy_gap < light_gap / 2 and (light > 1) == (heavy > 1)
+        ):
+            rest = "" if heavy_gap <= math.log(CLEAR) else " The rest may be either's."
+            return (
+                f"The gap looks like the host (processor, system or driver overhead): {said}.{rest}"
             )
-            host = " Light models differ more, so the host may add to it." * both
-            return f"The gap looks like the device or its kernels: {said}.{host}"
-        if abs(math.log(light)) > math.log(CLEAR):
-            return f"The gap looks like the host (processor, system or driver overhead): {said}."
-        return f"There is no clear gap at either end: {said}."
+        return f"The gap looks like the device or its kernels: {said}."
 
 
 def _word(value: object) -> str:
@@ -161,7 +166,8 @@ def _reasons(table: pd.DataFrame, other: pd.DataFrame, keys: list[str], side: st
 def difference(a: pd.DataFrame, b: pd.DataFrame) -> Difference:
     """Pair the cases that computed the same thing, in tables from `load`."""
     keys = [*KEYS, *(n for n in frame.parameters(a) if n in b and n not in (*KEYS, *SETTINGS))]
-    for extra in ("device", *SETTINGS):
+    own = not {"cnn", "timm"} & {*a.workload, *b.workload}  # whose parameters may have any name
+    for extra in ("device", *SETTINGS, *(frame.CONTEXT if own else ())):
         if all(extra in t and t[extra].nunique() > 1 for t in (a, b)):
             keys.append(extra)
     notes: list[str] = []
@@ -177,6 +183,10 @@ def difference(a: pd.DataFrame, b: pd.DataFrame) -> Difference:
     pairs["ratio"] = pairs.b_s / pairs.a_s
     pairs["least"] = np.fmin(pairs.ratio, twins.low_s.to_numpy() / ours.high_s.to_numpy())
     context = _context(*((ours, theirs) if len(pairs) else (a, b)))
+    for side, table, other in (("A", ours, b), ("B", theirs, a)):
+        for name in frame.parameters(table):
+            if name not in (*other, *KEYS, *SETTINGS) and table[name].notna().any():
+                notes.append(f"Only {side} has the parameter {name}, so the work may differ.")
     differing = {label for label, _, _ in context}
     if "timed region" in differing and len(pairs):
         notes.append("The clocks covered different things, which shows most in light models.")
@@ -185,7 +195,12 @@ def difference(a: pd.DataFrame, b: pd.DataFrame) -> Difference:
     for side, table in (("A", ours), ("B", theirs)):
         for caution, count in Counter(table.cautions.dropna()).most_common(2):
             notes.append(f"{side}, in {text.count(count, 'case')}: {caution}.")
-    broken = set(a.key[a.status == "ok"]) & set(b.key[b.status != "ok"])
+    failed = set(_words(b[b.status != "ok"], KEYS[:4]))  # timm's failures have no size or batch.
+    broken = [
+        why
+        for why, name, seconds in zip(a.why, _words(a, KEYS[:4]), a.seconds, strict=True)
+        if why and seconds > 0 and (why != "only in A" or name in failed)
+    ]
     left_out = Counter(filter(None, (*a.why, *b.why)))
     return Difference(pairs, keys, left_out, len(broken), context, notes)
 
@@ -228,5 +243,5 @@ def regressions(found: Difference, percent: float, each: bool) -> list[str]:
     if each and (count := int((found.pairs.least > limit).sum())):
         why.append(f"B is over {percent:g}% slower in {text.count(count, 'case')}")
     if found.broken:
-        why.append(f"{text.count(found.broken, 'case')} ran in A and failed in B")
+        why.append(f"{text.count(found.broken, 'case')} of A failed in B, or could not be compared")
     return why

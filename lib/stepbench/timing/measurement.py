@@ -196,6 +196,10 @@ def measure(
     count, params = workers_of(build, params or {})
     count = count if workers == 1 else parallel.check(workers)
     case = run_case(build, resolve(build, params), count, seconds, timeout, machine.Ceilings())
+    return as_measurement(case)
+
+
+def as_measurement(case: dict[str, Any]) -> Measurement:
     del case["inputs"]
     interval = stats.median_interval(case["samples"])
     return Measurement(

@@ -66,3 +66,13 @@ def matmul_rate(device: str, dtype: str, in_force: dict[str, Any]) -> float:
         if last:
             return best
         size *= 2
+
+
+def cuda_trouble() -> dict[str, Any]:
+    """What torch was built for, and what it says when it is made to start CUDA or ROCm."""
+    error = "no error"
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as failure:
+        error = " ".join(str(failure).split())[:300]
+    return {"cuda": torch.version.cuda, "hip": torch.version.hip, "error": error}

@@ -89,5 +89,7 @@ def collect(clock: Clock, step: Step, seconds: float) -> dict[str, Any]:
         "discarded": [stored(sample.seconds) for sample in discarded],
         "phases": median_phases(samples, median(times)),
         "mean_phases": _scaled(mean_phases(samples), fmean(times)),
+        # Phases are scaled to the step, which would hide a device clock that runs fast.
+        "overrun": median(sum(s.phases.values()) / stored(s.seconds) for s in samples) > 1.05,
         "phase_clock": "synchronised" if clock.stalls else "events" if clock.devices else "host",
     }

@@ -20,6 +20,13 @@ def build(
     return cnn.build(model, mode, precision, batch, size, device)
 
 
+def room(device: str) -> dict[str, int]:
+    """How many workers there is room for: threads, or GPUs from this one on."""
+    place = select(device)
+    gpus = torch.cuda.device_count() - place.index if place.type == "cuda" else 1
+    return {"units": torch.get_num_threads() if place.type == "cpu" else gpus}
+
+
 def data_parallel(
     model: str = "resnet50",
     mode: str = "train",

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,12 @@ def _is_header(cells: list[str], following: str) -> bool:
     )
 
 
+def _ends_in_summary(values: list[float]) -> bool:
+    *steps, last = values
+    totals = sum(steps), sum(steps) / len(steps)
+    return last not in steps and any(math.isclose(last, t, rel_tol=1e-9) for t in totals)
+
+
 def samples(path: Path) -> dict[str, list[float]]:
     """Each model's milliseconds. A column may end before the others."""
     sheet = Sheet(path, _is_header, "model names")
@@ -47,6 +54,12 @@ def samples(path: Path) -> dict[str, list[float]]:
     if odd := [name for name in models if not MODEL.fullmatch(name)]:
         raise sheet.damage(sheet.header_line, f"{odd[0][:30]!r} is not a model's name")
     columns = sheet.numbers(models)
+    for name, values in list(columns.items()):
+        counts = values[0] in (0, 1) and all(b - a == 1 for a, b in pairwise(values))
+        if counts and name not in catalogue.models():  # an index with a name
+            del columns[name]
+    if len(sheet.lines) > 5 and columns and all(map(_ends_in_summary, columns.values())):
+        raise sheet.damage(sheet.lines[-1], "this row is the sum or the mean of the others")
     for model, values in columns.items():
         while values and math.isnan(values[-1]):
             values.pop()
@@ -72,7 +85,7 @@ def config(folder: Path) -> dict[str, Any] | None:
     raise Damaged(f"{CONFIG} has no BATCH_SIZE that is a multiple of its number of GPUs")
 
 
-def _system(folder: Path, device: str) -> tuple[dict[str, Any], list[str]]:
+def system(folder: Path, device: str) -> tuple[dict[str, Any], list[str]]:
     """What system_info.txt says, in any of its layouts, unless it is about another card."""
     if not (folder / SYSTEM_INFO).is_file():
         return {}, []
@@ -88,12 +101,12 @@ def _system(folder: Path, device: str) -> tuple[dict[str, Any], list[str]]:
     card = field("Device Name")
     if card and not catalogue.same_card(card, device):
         return {}, [f"{IN_DOUBT}: {SYSTEM_INFO} names another card, {card}"]
-    system, release = value(r"system='([^']*)'"), value(r"release='([^']*)'") or ""
-    words = [system, release.partition("-")[0], value(r"machine='([^']*)'")]
+    kind, release = value(r"system='([^']*)'"), value(r"release='([^']*)'") or ""
+    words = [kind, release.partition("-")[0], value(r"machine='([^']*)'")]
     words.append("(WSL)" if "microsoft" in release.lower() else None)
     start = re.search(r"start[^:\n]*:\s*(\d{4})/(\d\d)/(\d\d)", info, re.IGNORECASE)
     return {
-        "system": system and " ".join(filter(None, words)),
+        "system": kind and " ".join(filter(None, words)),
         "torch": field("Torch Version"),
         "cuda": field("CUDA Version"),
         "rocm": field("ROCM Version"),
@@ -109,7 +122,7 @@ def read(path: Path) -> list[dict[str, Any]] | None:
     device, count = name["device"].replace("_", " ").strip(), name["gpus"] or name["times"]
     precision, workers = names.precision(name["precision"].lower()), int(count or 1)
     old = not count and name["gap"] == "_"  # 2018's script wrote no sidecars.
-    facts, doubts = ({}, []) if old else _system(path.parent, device)
+    facts, doubts = ({}, []) if old else system(path.parent, device)
     try:
         if not old and (settings := config(path.parent)):
             facts["batch"] = settings["batch"]

@@ -123,7 +123,7 @@ def self_check(
 
 
 @cache
-def _kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
+def kernel_for(device: torch.device, dtype: torch.dtype) -> Kernel:
     if device.type == "cpu":
         from stepbench.workloads.ani import cpu
 
@@ -140,7 +140,7 @@ def _kernel(device: torch.device, dtype: torch.dtype) -> Kernel:
 
 def features(species: Tensor, coordinates: Tensor, rows: Tensor, size: int) -> Tensor:
     """As `reference.features`. A padding atom's row is zeroed, unless it is negative."""
-    kernel = _kernel(coordinates.device, coordinates.dtype)
+    kernel = kernel_for(coordinates.device, coordinates.dtype)
     # The species are copied since a kernel indexes with them, after the caller may have moved on.
     fixed = species.clone(memory_format=torch.contiguous_format)
     return apply(Atoms(fixed, rows, size, kernel), coordinates)

@@ -1,0 +1,147 @@
+"""`stepbench doctor`: what this machine has, and whether measuring on it can be trusted."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from statistics import median, quantiles
+from typing import Any, NamedTuple
+
+from stepbench import names, sweeping, text
+from stepbench.errors import MeasurementError
+from stepbench.report import tables
+from stepbench.timing import host, machine
+from stepbench.timing.measurement import Build, Measurement, as_measurement, resolve, run_case
+from stepbench.timing.packing import pack
+from stepbench.timing.worker import Worker
+from stepbench.workloads import checks
+
+COPIED = 2**28  # bytes; more than most caches hold
+PATIENCE = 180
+HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
+
+
+class Line(NamedTuple):
+    label: str
+    words: str
+    sound: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.label:<18}{'' if self.sound else 'FAILED: '}{self.words}"
+
+
+def _signs_of_a_gpu() -> dict[str, Any]:
+    cards = {
+        VENDORS.get(Path(folder, "vendor").read_text().strip())
+        for folder in glob.glob("/sys/bus/pci/devices/*")
+        if Path(folder, "class").read_text().startswith("0x03")
+    }
+    return {
+        "cards": cards - {None},
+        "driver": host.output_of(
+            "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
+        ),
+        "nodes": bool(glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/dxg")),
+        "kfd": os.access("/dev/kfd", os.R_OK | os.W_OK) if os.path.exists("/dev/kfd") else None,
+        "hidden": {name: os.environ[name] for name in HIDING if name in os.environ},
+    }
+
+
+def why_no_gpu(signs: Mapping[str, Any]) -> str:
+    """`signs` also has torch's `cuda` and `hip` versions, and its `error` on starting CUDA."""
+    nvidia = bool(signs["driver"]) or signs["nodes"] or "NVIDIA" in signs["cards"]
+    if not (nvidia or "AMD" in signs["cards"] or signs["kfd"] is not None):
+        return (
+            "none was found. In a container, start it with --gpus all; in a cluster, ask for one."
+        )
+    if not signs["cuda" if nvidia else "hip"]:
+        kind = "CUDA" if nvidia else "ROCm"
+        return f"there is a card, but this torch was built without {kind}; install a {kind} build."
+    for name, value in signs["hidden"].items():
+        if value.strip() in ("", "-1", "NoDevFiles"):
+            return f"{name}={value!r} hides every card; unset it."
+    if nvidia and not signs["driver"]:
+        return "nvidia-smi gives no answer; install the driver, or reboot after its update."
+    if not nvidia and not signs["kfd"]:
+        return "/dev/kfd cannot be opened; install AMD's driver, and join the render group."
+    if "too old" in signs["error"]:
+        return (
+            f"driver {signs['driver'].split()[0]} is too old for this torch's CUDA {signs['cuda']}; "
+            "update it, or install a torch for an older CUDA."
+        )
+    hidden = "".join(f" Check {name}={value}." for name, value in signs["hidden"].items())
+    return f"torch could not start it: {signs['error']}{hidden}"
+
+
+def clock_check(found: Measurement) -> Line:
+    """The phases, from device events on a GPU, must fill the wall time and be as 1 to 3."""
+    share = 1 - found.phases["other"] / found.median
+    ratio = found.phases["three"] / found.phases["one"]
+    words = (
+        f"phases by {found.details['phase_clock']} cover {share:.1%} of the wall time, and 3x the "
+        f"work takes {text.ratio(ratio)} as long"
+    )
+    words += ", but they outlast it" * found.details["overrun"]
+    return Line("clock", words, share > 0.9 and 2 < ratio < 4.5 and not found.details["overrun"])
+
+
+def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
+    def measure(build: Build, seconds: float, **params: Any) -> Measurement:
+        given = resolve(build, params | {"device": device})
+        return as_measurement(run_case(build, given, 1, seconds, PATIENCE, ceilings))
+
+    def precision(name: str) -> Iterator[Line]:
+        details = measure(checks.layers, 0.01, precision=name).details
+        rate = f"matrix products at {text.flop_rate(details['matmul_flops_per_s'])}"
+        yield Line(name, rate if details["finite"] else "NaN", bool(details["finite"]))
+
+    def bandwidth() -> Iterator[Line]:
+        rate = 2 * COPIED / measure(checks.copy, 0.3, size=COPIED).median
+        yield Line("bandwidth", f"{text.digits(rate / 1e9)} GB/s, read and written in a copy")
+
+    def clock() -> Iterator[Line]:
+        runs = [measure(checks.products, 0.5) for _ in range(3)]
+        yield clock_check(runs[-1])
+        low, middle, high = quantiles(runs[-1].samples)
+        medians = [run.median for run in runs]
+        yield Line(
+            "noise floor",
+            f"half of the steps lie within ±{(high - low) / 2 / middle:.1%}; three processes differ "
+            f"by {(max(medians) - min(medians)) / median(medians):.1%}",
+        )
+        if device.startswith("cuda"):
+            card = (runs[-1].details["sensors"] or {}).get(device)
+            yield Line(
+                "NVML", ", ".join(f"{k} {v}" for k, v in card.items()) if card else "no answer"
+            )
+        yield from (Line("caution", caution) for caution in runs[-1].cautions)
+
+    def kernel(label: str, build: Build) -> Iterator[Line]:
+        with Worker() as worker:
+            worker.call("case:totals", pack(build, {"device": device}), 1, timeout=PATIENCE)
+        yield Line(label, "agrees with the reference")
+
+    probes = {name: partial(precision, name) for name in names.PRECISIONS}
+    kernels = {"fused SGD": checks.fused_sgd, "fused AEV": checks.fused_aev}
+    others = {label: partial(kernel, label, build) for label, build in kernels.items()}
+    for label, probe in {**probes, "bandwidth": bandwidth, "clock": clock, **others}.items():
+        try:
+            yield from probe()
+        except MeasurementError as error:
+            yield Line(label, str(error), error.status == "unsupported")
+
+
+def examine() -> Iterator[Line]:
+    """One device of each kind is tested."""
+    found, ceilings = sweeping.provenance()["environment"], machine.Ceilings()
+    yield from (Line(label, str(words)) for label, words in tables.machine(found).to_numpy())
+    if list(found["devices"]) == ["cpu"]:
+        with Worker() as worker:
+            built = worker.call("probe:cuda_trouble", timeout=PATIENCE)
+        yield Line("no GPU", why_no_gpu(_signs_of_a_gpu() | built))
+    kinds = {card["name"]: device for device, card in reversed(found["devices"].items())}
+    for name, device in reversed(kinds.items()):
+        yield Line(f"\n{device}".ljust(19), name)
+        yield from _device(device, ceilings)
