@@ -81,7 +81,7 @@ def test_an_unchanged_precision_is_wrong_only_where_nothing_else_explains_it(tmp
 def test_swapped_modes_and_a_data_loaders_workers(tmp_path):
     table = sb.load(write(tmp_path))
     faster = table.assign(mode="fwd-bwd", median_s=table.median_s / 3)
-    assert ("order", "wrong") in found(pd.concat([table, faster]))
+    assert ("order", "unusual") in found(pd.concat([table, faster]))
     assert found(table.assign(workers=0)) == found(table.assign(workers="auto")) == set()
 
 
@@ -101,7 +101,7 @@ def test_phases_and_what_a_finding_is_about():
     ("times", "cause"),
     [
         (scaled(2), "the device"),
-        ({model: max(ms, 8) for model, ms in MS.items()}, "the host"),
+        ({m: max(ms, 0.15 * catalogue.operations(m, "infer")) for m, ms in MS.items()}, "the host"),
         (scaled(1.01), "no clear gap"),
     ],
 )

@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from typing import Any, NamedTuple
@@ -68,8 +67,8 @@ def why_no_gpu(signs: Mapping[str, Any]) -> str:
         return "/dev/kfd cannot be opened; install AMD's driver, and join the render group."
     if "too old" in signs["error"]:
         return (
-            f"driver {signs['driver'].split()[0]} is too old for this torch's CUDA {signs['cuda']}; "
-            "update it, or install a torch for an older CUDA."
+            f"driver {signs['driver'].split()[0]} is too old for this torch's CUDA "
+            f"{signs['cuda']}; update it, or install a torch for an older CUDA."
         )
     hidden = "".join(f" Check {name}={value}." for name, value in signs["hidden"].items())
     return f"torch could not start it: {signs['error']}{hidden}"
@@ -108,8 +107,8 @@ def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
         medians = [run.median for run in runs]
         yield Line(
             "noise floor",
-            f"half of the steps lie within ±{(high - low) / 2 / middle:.1%}; three processes differ "
-            f"by {(max(medians) - min(medians)) / median(medians):.1%}",
+            f"half of the steps lie within ±{(high - low) / 2 / middle:.1%}; three processes "
+            f"differ by {(max(medians) - min(medians)) / median(medians):.1%}",
         )
         if device.startswith("cuda"):
             card = (runs[-1].details["sensors"] or {}).get(device)
@@ -123,12 +122,13 @@ def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
             worker.call("case:totals", pack(build, {"device": device}), 1, timeout=PATIENCE)
         yield Line(label, "agrees with the reference")
 
-    probes = {name: partial(precision, name) for name in names.PRECISIONS}
+    probes = {name: precision(name) for name in names.PRECISIONS}
+    probes |= {"bandwidth": bandwidth(), "clock": clock()}
     kernels = {"fused SGD": checks.fused_sgd, "fused AEV": checks.fused_aev}
-    others = {label: partial(kernel, label, build) for label, build in kernels.items()}
-    for label, probe in {**probes, "bandwidth": bandwidth, "clock": clock, **others}.items():
+    probes |= {label: kernel(label, build) for label, build in kernels.items()}
+    for label, probe in probes.items():
         try:
-            yield from probe()
+            yield from probe
         except MeasurementError as error:
             yield Line(label, str(error), error.status == "unsupported")
 

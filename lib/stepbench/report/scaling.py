@@ -161,9 +161,11 @@ def worker_findings(weak: pd.DataFrame, strong: pd.DataFrame) -> list[str]:
     for kind, series in _scalings(weak, strong).items():
         for label, part in series.items():
             last = part.sort_values("workers").iloc[-1]
-            words = f"In {kind} scaling ({label}), {last.workers} workers give {text.ratio(last.gain)} the throughput of one."
+            words = f"In {kind} scaling ({label}), {last.workers} workers give "
+            words += f"{text.ratio(last.gain)} the throughput of one."
             if pd.notna(last.communication_s):
-                words += f" Communication that is not hidden takes {text.percent(last.communication_s / last.median_s)} of their step."
+                share = text.percent(last.communication_s / last.median_s)
+                words += f" Communication that is not hidden takes {share} of their step."
             found.append(words)
     return found
 

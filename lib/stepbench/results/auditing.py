@@ -164,14 +164,17 @@ def _device_bound(case: Case) -> bool:
 
 def _alike(pairs: list[tuple[Case, Case]]) -> bool:
     gaps = np.abs([math.log(a.seconds / b.seconds) for a, b in pairs])
-    return bool(pairs) and np.median(gaps) < math.log(1.06) and np.mean(gaps < math.log(1.1)) >= 0.9
+    return bool(pairs and np.median(gaps) < math.log(1.06) and np.mean(gaps < math.log(1.1)) >= 0.9)
 
 
 def order(cases: list[Case]) -> Iterator[Fault]:
-    """One model's cases: training includes inference, and fp64 moves twice fp32's bytes."""
+    """One model's cases: training includes inference, and fp64 moves twice fp32's bytes.
+
+    A pair does not show which of its cases is at fault, so neither is called wrong.
+    """
     for less, more in permutations(cases, 2):
         if less.precision == more.precision and less.mode == "infer" != more.mode:
-            what, than, limits = more.mode, "inference", {WRONG: 2, UNUSUAL: 1.3}
+            what, than, limits = more.mode, "inference", {UNUSUAL: 1.3}
         elif less.mode == more.mode and (less.precision, more.precision) == ("fp32", "fp64"):
             what, than, limits = "fp64", "fp32", {UNUSUAL: 1.5}
         else:

@@ -62,7 +62,7 @@ def fused_sgd(device: str) -> Step:
     ends = []
     for variant in ("in-place", "fused"):
         weight = torch.linspace(-1, 1, 1000, device=select(device)).requires_grad_()
-        optimizer = sgd.optimizer(variant, [weight])
+        optimizer = sgd.optimizer(variant, [weight], lr=0.1, **sgd.SINGA)
         for _ in range(3):
             weight.grad = weight.detach().sin()
             optimizer.step()
