@@ -8,6 +8,7 @@ import forces
 import harness
 import others
 import verdicts
+import workers
 from stepbench import InputError
 from stepbench.errors import choose
 
@@ -17,6 +18,7 @@ BENCHMARKS = (
     | forces.BENCHMARKS
     | equations.BENCHMARKS
     | others.BENCHMARKS
+    | workers.BENCHMARKS
 )
 
 

@@ -93,3 +93,13 @@ def test_a_report_checks_the_molecules_before_it_measures(tmp_path):
         studies.plan(["ani"], "smoke", ["cpu"], None, {"reading": {"energy_units": "eV"}})
     pages = studies.plan(["cnn", "ani"], "smoke", ["cpu"], None, {"batch": [3]})
     assert [page.parameters.get("batch") for page in pages] == [[3], None]
+
+
+@pytest.mark.parametrize("backward", training.BACKWARDS)
+def test_around_the_aev_nothing_is_left_on_the_host(data, restore_flags, backward):
+    def describe(species, x):  # A real AEV's shapes depend on values, which meta has not.
+        rows = x.flatten(0, 1).sin().repeat(1, 128)
+        return rows, species.flatten(), [len(rows) - 3, 1, 1, 1]
+
+    ran = census.take(training.step(data, describe, backward=backward, batch=4, device="meta"))
+    assert (ran["devices"][0], ran["transfers"]) == ("meta", 0)

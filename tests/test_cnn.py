@@ -7,7 +7,7 @@ import stepbench as sb
 from stepbench import names
 from stepbench.timing import census, flags
 from stepbench.timing.clock import Clock
-from stepbench.workloads import cnn
+from stepbench.workloads import cnn, scaling
 from stepbench.workloads.precision import Precision
 
 SMALL = {"model": "squeezenet1_1", "batch": 2, "size": 32, "device": "cpu"}
@@ -109,3 +109,9 @@ def test_aliases_are_one_case():
     assert list(zip(rows.workload, rows.precision, rows.status, strict=True)) == [
         ("cnn", "fp32", "ok")
     ]
+
+
+@pytest.mark.parametrize("build", [scaling.build, scaling.data_parallel])
+def test_the_scaling_workloads_move_only_the_batch(build, restore_flags):
+    ran = census.take(build("resnet18", "train", "fp16", 2, 32, "meta"))
+    assert (ran["devices"][0], ran["transfers"], ran["dtype"]) == ("meta", 1, "float16")

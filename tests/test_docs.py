@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("README.md", "parameter updates agree"),
         ("docs/ani.md", "384"),
         ("docs/ode.md", ": converged"),
+        ("docs/gpus.md", "efficiency"),
         ("docs/api.md", "peak_share"),
     ],
 )

@@ -1,5 +1,6 @@
 """What only real hardware can show."""
 
+import time
 from functools import partial
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 from pytest import approx
 
 import stepbench as sb
-from stepbench import names
-from stepbench.workloads import cnn, sgd
+from stepbench import doctor, names
+from stepbench.timing.measurement import derived
+from stepbench.workloads import checks, cnn, scaling, sgd
 from stepbench.workloads.ani import aev, read_molecules
 from stepbench.workloads.ode import NNODE, solve
 from stepbench.workloads.ode.problems import PROBLEMS
@@ -83,3 +85,46 @@ def test_the_ode_solvers_run_on_the_device():
     for found in (solution, NNODE(*problem[:3], **options).fit("lm", 30)):
         assert found(times).device.type == DEVICE.type
         assert found(times).detach().cpu().numpy() == approx(truth, abs=1e-3)
+
+
+cuda = pytest.mark.skipif(DEVICE is None or DEVICE.type != "cuda", reason="needs CUDA or ROCm")
+two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+SMALL = {"model": "resnet18", "batch": 8, "size": 64}
+
+
+def test_doctor_finds_nothing_wrong():
+    assert [str(line) for line in doctor.examine() if not line.sound] == []
+
+
+@cuda
+def test_the_profiler_tells_a_busy_device_from_an_idle_one():
+    def idle():
+        x = torch.ones(1, device="cuda")
+        return lambda: (x.add_(1), time.sleep(0.005))
+
+    assert sb.profile(checks.products, params={"device": "cuda"}).busy_share > 0.85
+    assert sb.profile(idle).busy_share < 0.1
+
+
+@cuda
+def test_nvml_gives_a_plausible_power():
+    result = sb.measure(checks.products, 2, params={"device": "cuda"})
+    joules = derived(result.details).get("step_joules")
+    if joules is None:
+        pytest.skip("NVML has no energy counter for this card")
+    assert 10 < joules / result.mean < 1500
+
+
+@cuda
+def test_more_workers_than_gpus_are_unsupported():
+    rows = sb.sweep(cnn.build, SMALL | {"workers": torch.cuda.device_count() + 1})
+    assert list(rows.status) == ["unsupported"]
+
+
+@two
+@pytest.mark.parametrize("build", [cnn.build, scaling.data_parallel])
+def test_two_gpus_do_twice_the_work(build):
+    rows = sb.sweep(build, SMALL | {"workers": [1, 2]}, seconds=0.3)
+    assert list(rows.status) == ["ok", "ok"], rows.reason.tolist()
+    assert rows.flops[1] == approx(2 * rows.flops[0], rel=0.02)
+    assert list(rows.throughput * rows.median_s) == approx([8, 16])

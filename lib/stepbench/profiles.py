@@ -28,7 +28,7 @@ class Profile:
     def verdict(self) -> str:
         step = f"a step of {text.seconds(self.step_s)}"
         if self.device == "cpu":
-            return f"On the CPU there is no device to wait for, in {step}."
+            return f"The CPU does all the work of {step}."
         if self.busy_share is None:
             return f"The profiler saw nothing of {self.device}, so its busy share is not known."
         bound = (

@@ -68,7 +68,9 @@ def by_batch(cases: pd.DataFrame) -> Figure | None:
                     )
                     axes.vlines(batches, *ends, color=colour, linewidth=1)
             axes.set(title=name, xlabel="batch", xscale="log", yscale="log")
-            figures.log_ticks(axes.xaxis, *axes.get_xlim())
+            ticks = sorted({int(batch) for batch in cases.batch})
+            axes.set_xticks(ticks, map(str, ticks), fontsize=9 if len(ticks) < 9 else 7)
+            axes.set_xticks([], minor=True)
             figures.log_ticks(axes.yaxis, *axes.get_ylim())
             axes.grid()
         figure.legend(handles=row[0].lines[::2], loc="outside lower center", ncols=4)
@@ -163,6 +165,8 @@ def worker_findings(weak: pd.DataFrame, strong: pd.DataFrame) -> list[str]:
             last = part.sort_values("workers").iloc[-1]
             words = f"In {kind} scaling ({label}), {last.workers} workers give "
             words += f"{text.ratio(last.gain)} the throughput of one."
+            if kind == "weak" and pd.notna(last.efficiency):
+                words += f" Within one launch, the efficiency is {text.percent(last.efficiency)}."
             if pd.notna(last.communication_s):
                 share = text.percent(last.communication_s / last.median_s)
                 words += f" Communication that is not hidden takes {share} of their step."

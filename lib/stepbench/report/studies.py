@@ -33,6 +33,7 @@ OPTIONS = {
     "community": (),
 }
 READING = ("limit", "seed", "key", "energy_unit", "length_unit", "force_unit", "gradients")
+TITLES = {"scaling": "Scaling"}
 SUMMARY = "summary.ipynb"
 
 
@@ -146,6 +147,6 @@ def plan(
                 settings = [{"device": device, "precision": precision} for precision in each]
             for setting in settings:
                 name = slug(Path(NOTEBOOKS[study]).stem, *setting.values())
-                title = f"{study.upper()}: {' '.join(setting.values())}"
+                title = f"{TITLES.get(study, study.upper())}: {' '.join(setting.values())}"
                 pages.append(Page(name, title, study, {"profile": profile, **setting, **own}))
     return pages

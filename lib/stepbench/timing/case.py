@@ -132,7 +132,8 @@ def observe(
         ran = survey(step, clock)
     check_took_effect(params, ran)
     batch = getattr(step, "items", params.get("batch"))
-    peak_memory, memory_kind = peaks.get(ran["device"], (None, None))
+    cards = [peaks[name] for name in ran["devices"] if name in peaks and name != "cpu"]
+    peak_memory, memory_kind = max(cards, default=peaks.get(ran["device"], (None, None)))
     return {
         **timed,
         **ran,

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -155,10 +156,19 @@ class Census(TorchDispatchMode):
             self.bytes += 0 if "empty" in name else sum(map(_size, new))
 
 
+def _in_turn(_: Any, replicas: Any, inputs: Any, keywords: Any) -> list[Any]:
+    """In place of DataParallel's threads, which a dispatch mode does not follow."""
+    return [r(*x, **k) for r, x, k in zip(replicas, inputs, keywords, strict=True)]
+
+
 def take(step: Step) -> dict[str, Any]:
     """Run `step` once more and count, as fields of a record."""
-    # Compiled code bypasses the dispatcher, so it is counted as it would run uncompiled.
-    with torch.compiler.set_stance("force_eager"), Census() as census:
+    with (
+        torch.compiler.set_stance("force_eager"),  # Compiled code bypasses the dispatcher.
+        patch.object(torch.nn.DataParallel, "parallel_apply", _in_turn),
+        torch.autograd.set_multithreading_enabled(False),  # Each GPU's thread would count at once.
+        Census() as census,
+    ):
         step()
     # An accelerator comes before the host, which also prepares batches and keeps step counts.
     used = sorted(census.devices, key=lambda name: (name == "cpu", -census.devices[name], name))

@@ -24,6 +24,7 @@ OUT_OF_MEMORY = (
     "not enough memory",
     "bad_alloc",
     "alloc_failed",
+    "allocation_failed",
     "invalid buffer size",
 )
 

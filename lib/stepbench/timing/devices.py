@@ -1,5 +1,6 @@
 """torch's accelerators behind the clock's `Device` interface. ROCm appears as `cuda`."""
 
+import os
 from functools import cache
 from typing import Any
 
@@ -47,10 +48,14 @@ def name_of(device: torch.device) -> str:
     )
 
 
-def has_tf32(device: torch.device) -> bool:
-    """NVIDIA's GPUs from Ampere on. ROCm's flags do not show whether it is in use."""
+def from_ampere(device: torch.device) -> bool:
     nvidia = device.type == "cuda" and not torch.version.hip
     return nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def has_tf32(device: torch.device) -> bool:
+    """torch's flags show neither NVIDIA's override nor whether ROCm uses it."""
+    return from_ampere(device) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def in_use() -> list[Accelerator]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stepbench.timing import child, flags, host, ranks
+from stepbench.timing import child, flags, host, parallel, ranks
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 CALLED_OFF = 75  # the exit code of a rank that left because another had failed
@@ -33,6 +33,8 @@ def _rank(job: dict[str, Any], folder: str, settings: dict[str, Any]) -> None:
     os.replace(f"{folder}/{rank}.part", f"{folder}/{rank}.json")
     sys.stdout.flush()
     if outcome["status"] != "ok":
+        if parallel.ECHO.search(outcome["reason"]):
+            time.sleep(5)  # The launcher keeps only the first exit code, which must be the cause's.
         os._exit(1)  # Leaving a process group in order could wait for the others.
     dist.destroy_process_group()
 

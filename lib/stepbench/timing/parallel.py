@@ -16,9 +16,8 @@ from stepbench.timing.worker import Worker
 
 MOST_LOCAL, MOST_WORKERS = 64, 4096
 # What the other ranks report when one has gone.
-ECHO = re.compile(
-    r"by peer|Broken pipe|Read error|Dist\w+Error|exited with code 75|signal 15\b|gloo/transport"
-)
+ECHO = re.compile(r"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport")
+CALLED_OFF = re.compile(r"exited with code 75|signal 15\b")
 
 _cases = itertools.count()
 
@@ -41,7 +40,13 @@ def check(workers: Any) -> int:
 def _verdict(outcomes: list[dict[str, Any]]) -> None:
     """Raise the failure that caused the others."""
     if failed := [(rank, each) for rank, each in enumerate(outcomes) if each["status"] != "ok"]:
-        rank, cause = min(failed, key=lambda pair: bool(ECHO.search(pair[1]["reason"])))
+        rank, cause = min(
+            failed,
+            key=lambda pair: (
+                pair[1]["status"] != "oom",
+                *(bool(words.search(pair[1]["reason"])) for words in (CALLED_OFF, ECHO)),
+            ),
+        )
         error = MeasurementError(cause["status"], f"rank {rank}: {cause['reason']}")
         error.inputs = {"": "unknown"}  # so that it is not reused
         raise error

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from stepbench import text
 from stepbench.timing import devices, flags, host
 from stepbench.timing.clock import Clock
 
@@ -27,6 +28,13 @@ def _devices() -> dict[str, dict[str, Any]]:
     return found | {"cpu": {"name": host.cpu_name(), "memory": None}}
 
 
+def _cudnn() -> str:
+    try:
+        return str(torch.backends.cudnn.version())
+    except RuntimeError as error:  # Another cuDNN is on the path, or it has dropped this card.
+        return f"unusable ({text.anonymous(' '.join(str(error).split()))[:160]})"
+
+
 def describe() -> dict[str, Any]:
     found = _devices()
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
@@ -34,9 +42,9 @@ def describe() -> dict[str, Any]:
     with suppress(PackageNotFoundError):
         versions |= {"triton": version("triton")} if "cuda:0" in found else {}
     if "cuda:0" in found and torch.version.hip:
-        versions |= {"rocm": torch.version.hip, "miopen": str(torch.backends.cudnn.version())}
+        versions |= {"rocm": torch.version.hip, "miopen": _cudnn()}
     elif "cuda:0" in found:
-        versions |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+        versions |= {"cuda": str(torch.version.cuda), "cudnn": _cudnn()}
         query = host.output_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
         if query:
             versions["driver"] = query.splitlines()[0]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from stepbench.errors import InputError, Unsupported
+from stepbench.errors import InputError, StepbenchError, Unsupported
 from stepbench.timing import case, child, devices, replicas, sampling
 from stepbench.timing.clock import Clock, Sample, Step
 
@@ -115,8 +115,16 @@ def _join(store: Any, rank: int, size: int, local: int, device: str, timeout: fl
             )
         backend = "cpu:gloo,cuda:nccl"
     patience = timedelta(seconds=timeout + 60)  # The case's own timeout comes first.
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
-    return dist.new_group(backend="gloo", timeout=patience)
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+        return dist.new_group(backend="gloo", timeout=patience)
+    except RuntimeError as error:  # gloo listens where the host's name points, often on loopback.
+        if "connectFullMesh" not in str(error):
+            raise
+        raise StepbenchError(
+            "the ranks could not reach each other; set GLOO_SOCKET_IFNAME to the interface that "
+            "leads to the other machines"
+        ) from None
 
 
 def run(store: Any, rank: int, size: int, local: int, job: dict[str, Any]) -> dict[str, Any]:

@@ -90,7 +90,7 @@ class Worker:
     """Use it in a `with` block. When the block ends, the process and all it started are gone."""
 
     def __init__(self) -> None:
-        control = start_server().control
+        forker = start_server()
         ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
         self._calls = Connection(ours[0].detach())
         self._life, self._log = ours[1:]
@@ -99,10 +99,14 @@ class Worker:
         self.pid: int | None = None
         try:
             with suppress(OSError):  # A dead server shows as a missing pid.
-                socket.send_fds(control, [b"w"], [end.fileno() for end in theirs])
+                socket.send_fds(forker.control, [b"w"], [end.fileno() for end in theirs])
+            deadline = time.monotonic() + START_TIMEOUT
+            while forker.process.poll() is None and time.monotonic() < deadline:
+                if wait([self._life], 0.2):  # macOS breaks a socket that is closed on its way.
+                    break
             for end in theirs:
                 end.close()
-            self.pid = self._read_number(START_TIMEOUT)
+            self.pid = self._read_number(5)
             if self.pid is None:
                 raise StepbenchError(
                     "could not start a worker process; check that "

@@ -40,9 +40,11 @@ class Precision:
 
     def _obstacle(self) -> str | None:
         kind = self.device.type
-        ampere = devices.has_tf32(self.device)
+        ampere = devices.from_ampere(self.device)
         if self.name == "tf32" and not ampere:
             return "tf32 needs an NVIDIA GPU from Ampere on"
+        if self.name == "tf32" and not devices.has_tf32(self.device):
+            return "NVIDIA_TF32_OVERRIDE=0 turns tf32 off; unset it"
         if self.compute == torch.bfloat16 and kind == "cuda" and not (ampere or torch.version.hip):
             return "bf16 needs an NVIDIA GPU from Ampere on; this one would only emulate it"
         if self.name == "fp64" and kind == "mps":

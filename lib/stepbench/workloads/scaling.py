@@ -45,6 +45,8 @@ def data_parallel(
         numbers.device.type != "cuda" or first + workers > torch.cuda.device_count()
     ):
         raise Unsupported(f"{parallel} needs {workers} CUDA devices from {device} on")
+    if workers > 1 and numbers.name == "amp-bf16":
+        raise Unsupported(f"{parallel}'s threads autocast to fp16 only; use --parallel ddp")
     torch.backends.cudnn.benchmark = True
     wrap = partial(torch.nn.DataParallel, device_ids=range(first, first + workers))
     total, size = global_batch or batch * workers, size or cnn.default_size(model)
