@@ -21,7 +21,7 @@ endif
 
 # Variables count only on the command line, since a shell may have its own BATCH or OUT, and they
 # reach stepbench as quoted text.
-OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE WORKERS MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY
+OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE INPUT WORKERS MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 quote = '$(subst ','\'',$1)'
 flag = $(if $(call given,$2),--$1=$(call quote,$(call given,$2)))
@@ -37,12 +37,13 @@ help:
 	@echo '                [PROFILE=smoke|quick|full] [STUDIES="cnn sgd"] [DEVICES="cuda:0 cuda:1"]'
 	@echo '                [PRECISIONS="fp32 fp16"] [MODELS="resnet50 vgg16"] [MODES="infer train"]'
 	@echo '                [BATCH="1 12"] [SIZE=224] [WORKERS="1 2 4"] [MNIST=sample|download|dir]'
-	@echo '                [MOLECULES=file] [READING="energy_unit=kcal/mol gradients=yes"]'
+	@echo '                [MODELS=net.py:build INPUT=1,28,28] [MOLECULES=file]'
+	@echo '                [READING="energy_unit=kcal/mol gradients=yes"]'
 	@echo '                [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
 	@echo 'make validate   replay reports under strict nbval [OUT=dir]'
 	@echo 'make render     rebuild a report from its stored results [OUT=dir]'
 	@echo 'make data       fetch the results that others have published for recent GPUs'
-	@echo 'make lab        open the notebooks in JupyterLab'
+	@echo 'make lab        open the tour and the other notebooks in JupyterLab'
 	@echo 'make test       lint, type-check and test'
 	@echo 'make test-gpu   run the tests that need a GPU'
 	@echo 'make doctor     check this machine, and print what a bug report needs'
@@ -68,7 +69,7 @@ report: $(READY)
 	@$(PY) -m stepbench report $(call flag,study,STUDIES) $(call flag,profile,PROFILE) \
 		$(call flag,device,DEVICES) $(call flag,precision,PRECISIONS) $(call flag,model,MODELS) \
 		$(call flag,mode,MODES) $(call flag,batch,BATCH) $(call flag,size,SIZE) $(call flag,mnist,MNIST) \
-		$(call flag,workers,WORKERS) $(call flag,molecules,MOLECULES) $(call flag,reading,READING) \
+		$(call flag,input,INPUT) $(call flag,workers,WORKERS) $(call flag,molecules,MOLECULES) $(call flag,reading,READING) \
 		$(call flag,seconds,SECONDS) $(call flag,timeout,TIMEOUT) $(call flag,out,OUT) \
 		$(if $(filter-out 0 no false,$(call given,FRESH)),--fresh)
 
@@ -82,7 +83,7 @@ data: $(READY)
 	@$(PY) -m stepbench data
 
 lab: $(READY)
-	$(PY) -m jupyterlab --ServerApp.root_dir=. notebooks/01_cnn.ipynb
+	$(PY) -m jupyterlab --ServerApp.root_dir=. notebooks/00_tour.ipynb
 
 lint: $(READY)
 	$(PY) -m ruff check

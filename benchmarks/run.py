@@ -7,6 +7,7 @@ import equations
 import forces
 import harness
 import others
+import tuning
 import verdicts
 import workers
 from stepbench import InputError
@@ -19,6 +20,7 @@ BENCHMARKS = (
     | equations.BENCHMARKS
     | others.BENCHMARKS
     | workers.BENCHMARKS
+    | tuning.BENCHMARKS
 )
 
 

@@ -14,8 +14,7 @@ from stepbench.timing import stats
 from stepbench.timing.measurement import derived
 from stepbench.workloads import scaling
 
-CASE = {"model": "resnet18", "mode": "train", "precision": "fp32", "batch": 12, "size": 224}
-ROUNDS = 8
+CASE = {"model": "resnet18", "mode": "train", "precision": "fp32"}
 
 
 def bare() -> float:
@@ -25,20 +24,31 @@ def bare() -> float:
     return float(subprocess.check_output(command, env=variables, stderr=subprocess.DEVNULL))
 
 
+def ours(seconds: float, batch: int, size: int) -> sb.Measurement:
+    params = CASE | {"batch": batch, "size": size, "device": "cpu", "cores": 1}
+    return sb.measure(scaling.build, seconds, params=params, workers=2)
+
+
 def weak_scaling() -> Iterator[Result]:
-    efficiencies, gaps = [], []
-    for turn in range(ROUNDS):
+    found = [derived(ours(1, 12, 224).details)["efficiency"] for _ in range(5)]
+    spread = f"{median(found):.0%} ({min(found):.0%} to {max(found):.0%})"
+    yield Result("weak-scaling efficiency", "at least 85%", spread, median(found) >= 0.85)
+
+
+def agreement() -> Iterator[Result]:
+    """On a short step, where a harness would cost most, and many rounds are affordable."""
+    gaps = []
+    for turn in range(20):
         theirs = bare() if turn % 2 else None
-        ours = sb.measure(scaling.build, 1, params=CASE | {"device": "cpu", "cores": 1}, workers=2)
-        gaps.append(log(ours.median / (theirs or bare())))
-        efficiencies.append(derived(ours.details)["efficiency"])
-    spread = f"{median(efficiencies):.0%} ({min(efficiencies):.0%} to {max(efficiencies):.0%})"
-    yield Result("weak-scaling efficiency", "at least 85%", spread, median(efficiencies) >= 0.85)
+        gaps.append(log(ours(3, 8, 64).median / (theirs or bare())))
     centre, half = stats.trimmed_interval(gaps)
     gap = exp(centre) - 1
-    yield Result(
-        "our step against torchrun's", "within 5%", f"{gap:+.1%} ± {half:.1%}", abs(gap) < 0.05
-    )
+    words = f"{gap:+.1%} ± {half:.1%}"
+    yield Result("our step against torchrun's", "within 5%", words, abs(gap) < 0.05)
 
 
-BENCHMARKS = {"workers": weak_scaling, "scaling-study": lambda: [study_time("scaling", 2)]}
+BENCHMARKS = {
+    "workers": weak_scaling,
+    "torchrun": agreement,
+    "scaling-study": lambda: [study_time("scaling", 2)],
+}

@@ -7,7 +7,7 @@ import stepbench as sb
 from stepbench import names
 from stepbench.timing import census, flags
 from stepbench.timing.clock import Clock
-from stepbench.workloads import cnn, scaling
+from stepbench.workloads import cnn, scaling, zoo
 from stepbench.workloads.precision import Precision
 
 SMALL = {"model": "squeezenet1_1", "batch": 2, "size": 32, "device": "cpu"}
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("restore_flags")
 
 
 def test_the_classic_models_are_32_of_torchvisions():
-    assert len(set(cnn.CLASSIC) & set(cnn.models())) == 32
+    assert len(set(cnn.CLASSIC) & set(zoo.torchvision_models())) == 32
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from stepbench.sweeping import sweep
     from stepbench.timing.measurement import Measurement, measure
     from stepbench.timing.replicas import replicate
+    from stepbench.tuning import Tuning, tune
+    from stepbench.workloads.own import workload
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "MeasurementError",
     "Profile",
     "StepbenchError",
+    "Tuning",
     "Unsupported",
     "audit",
     "compare",
@@ -34,6 +37,8 @@ __all__ = [
     "profile",
     "replicate",
     "sweep",
+    "tune",
+    "workload",
 ]
 
 # Imported on first use, so that marking phases or asking for --help loads neither torch nor pandas.
@@ -49,6 +54,9 @@ _HOMES = {
     "profile": "profiles",
     "replicate": "timing.replicas",
     "sweep": "sweeping",
+    "Tuning": "tuning",
+    "tune": "tuning",
+    "workload": "workloads.own",
 }
 
 

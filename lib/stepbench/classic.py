@@ -17,7 +17,7 @@ from stepbench.results.foreign import classic as files
 from stepbench.timing import host, machine
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker, start_server
-from stepbench.workloads import cnn
+from stepbench.workloads import cnn, zoo
 
 PRECISIONS = {"fp32": "float", "fp16": "half", "fp64": "double"}
 MODES = {"train": "fwd-bwd", "inference": "infer"}
@@ -100,7 +100,10 @@ def run(
 ) -> list[MeasurementError]:
     """Measure each case in a fresh process and save it at once. Returns the failures."""
     start_server()
-    models = [choose("model", name, cnn.models()) for name in dict.fromkeys(models or cnn.CLASSIC)]
+    models = [
+        choose("model", name, zoo.torchvision_models())
+        for name in dict.fromkeys(models or cnn.CLASSIC)
+    ]
     kinds = dict.fromkeys(map(names.precision, precisions or PRECISIONS))
     kinds = dict.fromkeys(choose("precision", kind, PRECISIONS) for kind in kinds)
     device, timeout = machine.device(device), duration("timeout", timeout)

@@ -1,12 +1,15 @@
 """What the commands' parsers share."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+MODEL = "a torchvision or timm name, file.py:function or package.module:function"
+INPUT = "one sample's shape, such as 3,224,224, in place of --size"
 Action = Callable[[argparse.Namespace], int]
 
 
@@ -33,6 +36,25 @@ def words(value: str) -> list[str]:
     if not (found := re.findall(r"[^,\s]+", value)):
         raise argparse.ArgumentTypeError("give at least one value")
     return found
+
+
+def models(value: str) -> list[str]:
+    """A file's name may hold spaces. A module may lie in the working folder, also for kernels."""
+    found = [value] if os.path.isfile(value.rpartition(":")[0]) else words(value)
+    if (
+        any(":" in name and ".py:" not in name for name in found)
+        and os.getcwd() not in sys.path[1:]
+    ):
+        sys.path.append(os.getcwd())
+        paths = os.environ.get("PYTHONPATH"), os.getcwd()
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return found
+
+
+def model(value: str) -> str:
+    if len(found := models(value)) > 1:
+        raise argparse.ArgumentTypeError("give one model")
+    return found[0]
 
 
 def numbers(value: str) -> list[int]:

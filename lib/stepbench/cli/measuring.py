@@ -1,10 +1,11 @@
 """The commands that measure, and that build and check reports."""
 
 import argparse
+import shlex
 from pathlib import Path
 from typing import Any
 
-from stepbench import names
+from stepbench import names, places
 from stepbench.cli import arguments
 from stepbench.cli.arguments import numbers, settings, words
 from stepbench.errors import InputError
@@ -23,6 +24,7 @@ def _add_case_options(parser: argparse.ArgumentParser, defaults: dict[str, str])
         parser.add_argument(
             f"--{flag}", type=kind, action="extend", help=f"{meaning} (default: {default})"
         )
+    parser.add_argument("--input", metavar="SHAPE", help=arguments.INPUT)
     parser.add_argument("--seconds", type=float, help="sampling budget for each case")
     parser.add_argument("--timeout", type=float, help="seconds after which a case is given up")
     parser.add_argument("--fresh", action="store_true", help="measure stored cases again")
@@ -37,7 +39,7 @@ def _run(args: argparse.Namespace) -> int:
     from stepbench.workloads import cnn, scaling
 
     grid = {"model": [name for each in args.models for name in each]}
-    grid |= {n: getattr(args, n) for n in ("mode", "precision", "batch", "size", "device")}
+    grid |= {n: getattr(args, n) for n in ("mode", "precision", "batch", "size", "input", "device")}
     rank, size = parallel.torchrun() or (0, None)
     if size and args.parallel == "dp":
         raise InputError("DataParallel is one process; leave out torchrun or --parallel dp")
@@ -60,6 +62,7 @@ def _report(args: argparse.Namespace) -> int:
     options = {"models": args.model, "modes": args.mode, "batch": args.batch, "size": args.size}
     options |= {"seconds": args.seconds, "timeout": args.timeout, "mnist": args.mnist}
     options |= {"molecules": args.molecules, "reading": args.reading, "workers": args.workers}
+    options["input"] = args.input
     pages = studies.plan(args.study, args.profile, args.device, args.precision, options)
     out = args.out or Path("reports", f"local-{args.profile}")
     return _finish(out, building.report(out, pages, fresh=args.fresh))
@@ -69,6 +72,25 @@ def _render(args: argparse.Namespace) -> int:
     from stepbench.report import building
 
     return _finish(args.out, building.render(args.out))
+
+
+def _join(args: argparse.Namespace) -> int:
+    from stepbench.report import joining
+
+    joining.join(args.runs, args.out)
+    return _finish(args.out, [])
+
+
+def _notebooks(args: argparse.Namespace) -> int:
+    sources = sorted(places.shipped("notebooks").glob("*.ipynb"))
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for source in sources:
+        if (target := args.folder / source.name).exists():
+            print(f"Keeping {target}, which exists.")
+        else:
+            target.write_bytes(source.read_bytes())
+    print(f"Start with: jupyter lab {shlex.quote(str(args.folder / sources[0].name))}")
+    return 0
 
 
 def _finish(out: Path, failures: list[str]) -> int:
@@ -94,12 +116,14 @@ def add(commands: Any) -> None:
     run = command(
         "run",
         _run,
-        "measure torchvision models and print a table",
+        "measure models and print a table",
         "reports/local-run",
         "where cases are stored (default: %(default)s)",
     )
     run.epilog = lists
-    run.add_argument("models", nargs="+", type=words, metavar="MODEL", help="such as resnet50")
+    run.add_argument(
+        "models", nargs="+", type=arguments.models, metavar="MODEL", help=arguments.MODEL
+    )
     _add_case_options(
         run,
         {"mode": "train", "precision": "fp32", "batch": "12", "size": "224", "device": "the best"}
@@ -121,9 +145,7 @@ def add(commands: Any) -> None:
         "--study", type=words, action="extend", help="studies to run (default: all)"
     )
     report.add_argument("--profile", default="quick", help="smoke, quick (the default) or full")
-    report.add_argument(
-        "--model", type=words, action="extend", help="models (default: the profile's)"
-    )
+    report.add_argument("--model", type=arguments.models, action="extend", help=arguments.MODEL)
     report.add_argument(
         "--mnist", help="sample, download or a folder of IDX files (default: the profile's)"
     )
@@ -141,6 +163,18 @@ def add(commands: Any) -> None:
         "rebuild a run's report from its stored results",
         "reports/local-quick",
         "the run's folder (default: %(default)s)",
+    )
+    join = command(
+        "join",
+        _join,
+        "put runs from several machines side by side",
+        "reports/local-joined",
+        "the new report's folder (default: %(default)s)",
+    )
+    join.add_argument("runs", nargs="+", type=arguments.path, metavar="RUN", help="a run's folder")
+    copy = arguments.command(commands, "notebooks", _notebooks, "copy the notebooks, for editing")
+    copy.add_argument(
+        "folder", nargs="?", type=arguments.path, default="notebooks", help="(default: %(default)s)"
     )
     command(
         "validate",

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
+import pandas as pd
 import papermill
 
 from stepbench.errors import InputError
 from stepbench.report import execution, html, studies
-from stepbench.report.run import KINDS, MANIFEST, Run
+from stepbench.report.run import KINDS, MANIFEST, MEMBERS, Run
 from stepbench.report.studies import Page
 from stepbench.results import frame, record, store
 from stepbench.timing import machine
@@ -64,6 +65,8 @@ def _claim(folder: Path, hardware: list[str], fresh: bool) -> list[Page]:
                 f"{folder} holds other files, such as {foreign[0]}; choose a new folder"
             )
         return []
+    if Run(folder).members():
+        raise InputError(f"{folder} holds joined runs; choose another folder")
     pages, measured_on = read_manifest(folder)
     if measured_on != hardware and not fresh:
         raise InputError(
@@ -133,13 +136,15 @@ def render(folder: Path) -> list[str]:
 
 
 def _publish(folder: Path, pages: list[Page], notebooks: dict[str, Any]) -> None:
-    summary = execution.execute(
-        studies.source(studies.SUMMARY), {"out": "."}, folder, measure=False
-    )
+    members = Run(folder).members()
+    source = studies.source(studies.JOINED if members else studies.SUMMARY)
+    summary = execution.execute(source, {"out": "."}, folder, measure=False)
     titles = {INDEX: "Summary"} | {
         page.name: page.title for page in pages if page.name in notebooks
     }
-    cases = Run(folder).cases()
+    titles |= {f"{MEMBERS}/{name}/{INDEX}": name for name in members}
+    joined = [member.cases().assign(run=name) for name, member in members.items()]
+    cases = pd.concat(joined) if joined else Run(folder).cases()
     store.write(folder / "cases.csv", frame.to_csv(cases))
     figures = set()
     for name, notebook in (notebooks | {INDEX: summary}).items():

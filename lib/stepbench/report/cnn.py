@@ -12,7 +12,7 @@ from stepbench import names, text
 from stepbench.report import figures
 from stepbench.results.frame import phases_of
 
-TWIN = ["device", "model", "mode", "batch", "size"]  # what two precisions must share to be compared
+TWIN = ["device", "model", "mode", "batch", "size", "input"]  # what two precisions must share
 # Separate processes of the same code differ by several percent, which no interval here includes.
 CLEAR = 1.1
 ACTIVITY = {"infer": "inference", "fwd-bwd": "forward and backward", "train": "training"}
@@ -20,12 +20,14 @@ ACTIVITY = {"infer": "inference", "fwd-bwd": "forward and backward", "train": "t
 
 def arrange(cases: pd.DataFrame) -> pd.DataFrame:
     """The cases with `family` and `label` columns, in the order in which figures list them."""
-    cases = cases.reindex(columns=cases.columns.union(["size"], sort=False)).dropna(subset="model")
-    cases = cases.astype({"batch": int, "size": int})
+    cases = cases.reindex(columns=cases.columns.union(["size", "input"], sort=False)).dropna(
+        subset="model"
+    )
+    cases = cases.astype({"batch": int, "size": "Int64"})
     labels = cases.model.astype(str)
     for column, form in (("batch", ", batch {}"), ("size", ", {} px"), ("device", ", {}")):
         if cases[column].nunique() > 1:
-            labels = labels + cases[column].map(form.format)
+            labels = labels + cases[column].astype(object).map(form.format)
     cases = cases.assign(family=cases.model.map(names.family), label=labels)
 
     def rank(column: pd.Series) -> pd.Series:
@@ -41,6 +43,7 @@ def arrange(cases: pd.DataFrame) -> pd.DataFrame:
 def setting(cases: pd.DataFrame) -> str:
     """What all of `cases` share, in words."""
     forms = {"device_name": "{}", "precision": "{}", "batch": "batch {}", "size": "{} px"}
+    forms["input"] = "input {}"
     shared = (
         form.format(cases[c].dropna().iloc[0])
         for c, form in forms.items()
@@ -141,7 +144,7 @@ def speed_finding(cases: pd.DataFrame) -> str:
     )
     return (
         f"A step of {ACTIVITY[part['mode'].iloc[0]]} ({setting(part)}) takes "
-        f"{_span(part, 'median_s', text.seconds)}, or {rates} images a second."
+        f"{_span(part, 'median_s', text.seconds)}, or {rates} samples a second."
     )
 
 

@@ -22,6 +22,13 @@ def say(*sentences: str) -> None:
         _emit(f"<p>{text.escape(paragraph)}</p>", paragraph)
 
 
+def verdict(word: str, claim: str, why: str) -> None:
+    """A published claim, and what became of it."""
+    claim, word, why = f"{claim}.", f"{word.capitalize()}:", f"{why}."
+    markup = f"{text.escape(claim)}<br><b>{text.escape(word)}</b> {text.escape(why)}"
+    _emit(f"<blockquote>{markup}</blockquote>", f"{claim} {word} {why}")
+
+
 def bullets(sentences: list[str]) -> None:
     sentences = list(filter(None, sentences))
     items = "".join(f"<li>{text.escape(sentence)}</li>" for sentence in sentences)

@@ -40,6 +40,7 @@ COLOURS = {
     "backward": ORANGE,
     "optimizer": GREEN,
     "other": GREY,
+    **dict(zip("ABCDEFG", (BLUE, ORANGE, GREEN, PINK, BLACK, SKY, RED), strict=True)),  # machines
 }
 LOOK: Any = {
     "font.size": 9,

@@ -6,6 +6,7 @@ from html import escape
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from nbconvert.filters import markdown2html_mistune
 
@@ -48,7 +49,7 @@ def page(notebook: Any, name: str, titles: Mapping[str, str]) -> str:
                 parts.append(markdown2html_mistune(cell.source))
         parts += map(_output, cell.get("outputs", []))
     links = " ".join(
-        f'<a href="{other}.html"{" aria-current=page" * (other == name)}>{escape(title)}</a>'
+        f'<a href="{quote(other)}.html"{" aria-current=page" * (other == name)}>{escape(title)}</a>'
         for other, title in titles.items()
     )
     body = "\n".join(parts)

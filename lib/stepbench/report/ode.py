@@ -29,7 +29,7 @@ Curves = Mapping[tuple[str, str, str], pd.DataFrame | None]  # by problem, preci
 Facts = Mapping[str, Any] | None
 
 
-def _pairs(steps: Steps, change: str) -> dict[str, Comparison]:
+def pairs_of(steps: Steps, change: str) -> dict[str, Comparison]:
     found = {}
     for (problem, points), results in steps.items():
         if results is not None:
@@ -50,14 +50,14 @@ def gains(steps: Steps, change: str) -> Figure | None:
         "grid": "An Adam step: the grid placed once, over the grid rebuilt and moved every time",
         "device": "A batched Adam step: the device over the CPU",
     }[change]
-    if not (pairs := _pairs(steps, change)):
+    if not (pairs := pairs_of(steps, change)):
         return None
     wrong = {name for name, result in pairs.items() if result.same_results is False}
     return figures.speedups({name: result.step for name, result in pairs.items()}, title, wrong)
 
 
 def batch_finding(steps: Steps) -> str:
-    if not (pairs := _pairs(steps, "batch")):
+    if not (pairs := pairs_of(steps, "batch")):
         return ""
     ordered = sorted(pairs, key=lambda name: pairs[name].speedup)
     wrong = [name for name in ordered if pairs[name].same_results is False]
@@ -67,7 +67,7 @@ def batch_finding(steps: Steps) -> str:
 
 
 def grid_finding(steps: Steps) -> str:
-    if not (pairs := _pairs(steps, "grid")):
+    if not (pairs := pairs_of(steps, "grid")):
         return ""
     clear = [n for n, result in pairs.items() if result.verdict not in ("same", "inconclusive")]
     if not clear:
@@ -85,7 +85,7 @@ def grid_finding(steps: Steps) -> str:
 def device_findings(steps: Steps) -> list[str]:
     return [
         f"For {name}, the device {claim(result).replace(BATCHED, 'the CPU')}."
-        for name, result in _pairs(steps, "device").items()
+        for name, result in pairs_of(steps, "device").items()
     ]
 
 

@@ -1,5 +1,6 @@
 """What the notebook on the three published cards, and the summary, draw and say."""
 
+from functools import cache
 from statistics import geometric_mean
 
 import pandas as pd
@@ -218,6 +219,11 @@ def standing_findings(found: dict[tuple[str, str], Difference]) -> list[str]:
     ]
 
 
-def own_standings(run: Run) -> dict[tuple[str, str], Difference]:
+@cache
+def sound_cards() -> pd.DataFrame:
     table = load()
-    return standings(cards(table, auditing.audit(table)), run)
+    return cards(table, auditing.audit(table)).query("not wrong")
+
+
+def own_standings(run: Run) -> dict[tuple[str, str], Difference]:
+    return standings(sound_cards(), run)

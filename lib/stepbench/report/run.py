@@ -16,6 +16,7 @@ from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker
 
 MANIFEST = "run.json"
+MEMBERS = "runs"  # the folder of a joined report's runs
 MEASURE = "STEPBENCH_MEASURE"  # set by `stepbench report` for the notebooks that it executes
 KINDS = ("results", "comparisons", "series")
 
@@ -114,6 +115,11 @@ class Run:
         return self.values(part)
 
     # Reading what was asked for
+
+    def members(self) -> dict[str, "Run"]:
+        """The runs that were joined into this one."""
+        manifests = sorted(self.folder.glob(f"{MEMBERS}/*/{MANIFEST}"))
+        return {path.parent.name: Run(path.parent) for path in manifests}
 
     def devices(self, study: str) -> list[str]:
         """For a study whose parts name the device second."""

@@ -43,7 +43,7 @@ def by_batch(cases: pd.DataFrame) -> Figure | None:
     if not (series := _series(cases, ["mode"])):
         return None
     panels = {
-        "images a second": ("throughput", 1),
+        "samples a second": ("throughput", 1),
         "step time (ms)": ("median_s", 1e3),
         "peak memory (MiB)": ("peak_memory", 2**-20),
     }
@@ -88,7 +88,7 @@ def knee_findings(cases: pd.DataFrame) -> list[str]:
             )
             found.append(
                 f"Throughput ({label}) {where} batch {at.batch:.0f}: {text.digits(at.throughput)} "
-                f"images a second{gain * bool(at.batch > first.batch)}."
+                f"samples a second{gain * bool(at.batch > first.batch)}."
             )
     return found
 
@@ -183,7 +183,7 @@ def worker_cells(cases: pd.DataFrame) -> pd.DataFrame:
         memory = case.rank_memory if isinstance(case.rank_memory, tuple) else [case.peak_memory]
         return named | {
             "step": text.seconds(case.median_s),
-            "images/s": text.digits(case.throughput),
+            "samples/s": text.digits(case.throughput),
             "efficiency": text.percent(case.efficiency) if case.workers > 1 else "",
             "communication": text.seconds(case.communication_s) if case.workers > 1 else "",
             "memory of each rank": ", ".join(map(text.memory, memory)),
@@ -207,14 +207,22 @@ def classic_cells(cases: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows).fillna("")
 
 
+def dgx_seconds(cases: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """For each precision, by batch and GPUs, without the copy to the device."""
+    return {
+        precision: part.assign(seconds=part.median_s - part[PHASE.format("transfer")]).pivot(
+            index="global_batch", columns="workers", values="seconds"
+        )
+        for precision, part in cases[cases.status == "ok"].groupby("precision")
+    }
+
+
 def dgx_cells(cases: pd.DataFrame) -> pd.DataFrame:
-    """Ours without the copy to the device, and the published table, each with speed-ups."""
+    """Ours and the published table, each with speed-ups."""
     tables = [
         published.dgx_cells(published.dgx_seconds(published.load())).assign(where="published, fp32")
     ]
-    for precision, part in cases[cases.status == "ok"].groupby("precision"):
-        seconds = part.assign(seconds=part.median_s - part[PHASE.format("transfer")])
-        seconds = seconds.pivot(index="global_batch", columns="workers", values="seconds")
+    for precision, seconds in dgx_seconds(cases).items():
         tables.append(published.dgx_cells(seconds).assign(where=f"here, {precision}"))
     return pd.concat(tables).fillna("").set_index("where").reset_index()
 

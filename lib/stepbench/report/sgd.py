@@ -254,10 +254,6 @@ def update_speedups(update: Comparisons | None) -> Figure | None:
     return None if update is None else update.plot(f"The SGD update alone: speed-up over {BEFORE}")
 
 
-def devices(run: Run) -> list[str]:
-    return run.devices("sgd")
-
-
 def findings(run: Run, device: str) -> list[str]:
     trained = [entry.part for entry in run.entries(f"sgd {device} mnist")]
     curves = {

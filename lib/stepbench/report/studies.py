@@ -24,8 +24,8 @@ NOTEBOOKS = {
 }
 # The options that each study's notebook takes, beside `seconds` and `timeout`.
 OPTIONS = {
-    "cnn": ("models", "modes", "batch", "size"),
-    "scaling": ("models", "batch", "size", "workers"),
+    "cnn": ("models", "modes", "batch", "size", "input"),
+    "scaling": ("models", "batch", "size", "input", "workers"),
     "sgd": ("mnist",),
     "ani": ("molecules", "reading", "batch"),
     "ode": (),
@@ -34,7 +34,7 @@ OPTIONS = {
 }
 READING = ("limit", "seed", "key", "energy_unit", "length_unit", "force_unit", "gradients")
 TITLES = {"scaling": "Scaling"}
-SUMMARY = "summary.ipynb"
+SUMMARY, JOINED = "summary.ipynb", "side_by_side.ipynb"
 
 
 @dataclass
@@ -65,13 +65,15 @@ def default_precisions(profile: str, device: str) -> list[str]:
     return ["fp32", "fp16", "fp64", *extra]
 
 
-def _check_cnn_options(options: Mapping[str, Any]) -> None:
+def _check_cnn_options(options: dict[str, Any]) -> None:
     if not options.keys() & set(OPTIONS["cnn"]):
         return
     from stepbench import sweeping
-    from stepbench.workloads import cnn
+    from stepbench.workloads import cnn, zoo
 
-    axes = {"model": "models", "mode": "modes", "batch": "batch", "size": "size"}
+    if "models" in options:  # A notebook runs in another folder.
+        options["models"] = list(map(zoo.check_name, options["models"]))
+    axes = {"model": "models", "mode": "modes", "batch": "batch", "size": "size", "input": "input"}
     grid = {axis: options[option] for axis, option in axes.items() if option in options}
     sweeping.plan(cnn.build, grid | {"device": "cpu"}, "cnn")
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from stepbench import text
 
-NAMING = ("model", "mode", "precision", "batch", "size", "device", "workers")
+NAMING = ("model", "mode", "precision", "batch", "size", "input", "device", "workers")
 # Columns that are shown only where some case has them.
 EXTRA: dict[str, tuple[str, Any]] = {
     "efficiency": ("efficiency", text.percent),

@@ -51,7 +51,7 @@ def _change(
     return Change(level, level / ratio, ratio, interval, verdict(ratio, interval, threshold))
 
 
-def _step_times(
+def step_times(
     round_: Mapping[str, Any], names: tuple[str, str], together: bool
 ) -> tuple[float, float]:
     """A round's step time for each side. Neighbouring bursts met the same noise, and pair up."""
@@ -74,7 +74,7 @@ class Comparison:
         self.details, self.threshold = details, threshold
         self.names = names = (next(iter(details["sides"])), name)
         rounds = details["rounds"]
-        times = [_step_times(each, names, details["together"]) for each in rounds]
+        times = [step_times(each, names, details["together"]) for each in rounds]
         self.round_speedups = [a / b for a, b in times]
         self.step = _change([a for a, _ in times], [b for _, b in times], threshold)
         self.speedup, self.interval = self.step.ratio, self.step.interval

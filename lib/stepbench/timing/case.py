@@ -152,6 +152,12 @@ def observe(
     }, step
 
 
+def value(payload: bytes) -> Any:
+    """What the packed function returns."""
+    function, params, _ = unpack(payload)
+    return function(**params)
+
+
 def totals(payload: bytes, steps: int) -> list[float]:
     """The seconds of each of the first `steps` steps, with no phases marked."""
     clock = Clock(devices.in_use)

@@ -33,7 +33,7 @@ def _rank(job: dict[str, Any], folder: str, settings: dict[str, Any]) -> None:
     os.replace(f"{folder}/{rank}.part", f"{folder}/{rank}.json")
     sys.stdout.flush()
     if outcome["status"] != "ok":
-        if parallel.ECHO.search(outcome["reason"]):
+        if parallel.ECHO.search(str(outcome["reason"])):
             time.sleep(5)  # The launcher keeps only the first exit code, which must be the cause's.
         os._exit(1)  # Leaving a process group in order could wait for the others.
     dist.destroy_process_group()

@@ -94,6 +94,8 @@ def cautions(case: Mapping[str, Any], interval: tuple[float, float]) -> list[str
         found.append("noisy: the interval is wider than ±20%")
     if mean > 1.15 * middle:
         found.append(f"a few slow steps put the mean {mean / middle - 1:.0%} above the median")
+        if (wait := (case.get("mean_phases") or {}).get("data", 0)) > (mean - middle) / 2:
+            found.append(f"the wait for data comes in bursts, and is {wait / mean:.0%} of the mean")
     if middle < 20e-6:
         found.append("the step is so short that the clock's own cost shows")
     if case.get("finite") is False:

@@ -84,6 +84,21 @@ def _round(
         }
 
 
+def take(
+    payloads: Mapping[str, bytes],
+    sides: Mapping[str, Mapping[str, Any]],
+    number: int,
+    together: bool,
+    seconds: float,
+    timeout: float,
+) -> dict[str, Any]:
+    """The round of that number, with its sides in turns or one after the other."""
+    turn = order(list(payloads), number)
+    groups = [turn] if together else [[name] for name in turn]
+    parts = [_round(payloads, sides, group, seconds / len(groups), timeout) for group in groups]
+    return {name: side for part in parts for name, side in part.items()}
+
+
 def run(
     payloads: Mapping[str, bytes],
     seconds: float,
@@ -119,19 +134,13 @@ def run(
     rounds: list[dict[str, Any]] = []
     while len(rounds) < count:
         advance(len(rounds), count)
-        turn = order(names, len(rounds))
-        groups = [turn] if together else [[name] for name in turn]
         try:
-            parts = [
-                _round(payloads, sides, group, length / len(groups), timeout) for group in groups
-            ]
+            rounds.append(take(payloads, sides, len(rounds), together, length, timeout))
         except MeasurementError as error:
             # Each side has run alone, so it may be memory, or a GPU that takes one process.
             if not together or error.status == "timeout":
                 raise
             together, rounds = False, []
-        else:
-            rounds.append({name: side for part in parts for name, side in part.items()})
     advance(count, count)
 
     stamps: dict[str, str] = {}

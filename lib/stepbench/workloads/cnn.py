@@ -1,7 +1,7 @@
-"""One step of a torchvision classification model on random images."""
+"""One step of a named model on random inputs."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ from stepbench.errors import InputError, choose, whole_number
 from stepbench.timing import machine
 from stepbench.timing.clock import Step
 from stepbench.timing.replicas import replicate
+from stepbench.workloads import steps, zoo
 from stepbench.workloads.precision import Precision, select
 
 CLASSES = 1000
 MOST_BATCH = 2**20
-MOST_SIZE = 2**14
 
 # The 32 models of pytorch-gpu-benchmark.
 CLASSIC = (
@@ -31,27 +31,6 @@ CLASSIC = (
 )
 
 
-@cache
-def models() -> list[str]:
-    import torchvision  # It takes seconds, which a replay need not spend.
-
-    return list(torchvision.models.list_models(module=torchvision.models))
-
-
-def default_size(model: str) -> int:
-    return 299 if model == "inception_v3" else 224
-
-
-def options(model: str, size: int) -> dict[str, Any]:
-    if model.startswith("vit_"):
-        return {"image_size": size}
-    if model == "maxvit_t":
-        return {"input_size": (size, size)}
-    if model in ("googlenet", "inception_v3"):
-        return {"init_weights": True}  # their default, which warns unless it is spelt out
-    return {}
-
-
 def build(
     model: str = "resnet50",
     mode: str = "train",
@@ -60,6 +39,7 @@ def build(
     size: int | None = None,
     device: str = "auto",
     cudnn_benchmark: bool = True,
+    input: str | Sequence[int] | None = None,
 ) -> Step:
     """The step copies a batch from unpinned host memory, then does what `mode` asks.
 
@@ -69,7 +49,7 @@ def build(
     torch.backends.cudnn.benchmark = cudnn_benchmark
     numbers = Precision(precision, select(device))
     wrap = None if mode == "infer" else replicate
-    return assemble(model, mode, numbers, batch, size or default_size(model), wrap)
+    return assemble(model, mode, numbers, (batch, *zoo.shape_of(model, size, input)), wrap)
 
 
 def classic(
@@ -79,68 +59,41 @@ def classic(
     numbers = Precision(precision, select(device))
     torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = True
     wrap = partial(torch.nn.DataParallel, device_ids=range(gpus)) if gpus > 1 else None
-    return assemble(model, mode, numbers, batch * gpus, 224, wrap, classes)
+    return assemble(model, mode, numbers, (batch * gpus, 3, 224, 224), wrap, classes)
+
+
+def _classifier_loss(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
+    """googlenet and inception_v3 have auxiliary heads."""
+    first, *others = outputs if isinstance(outputs, tuple) else (outputs,)
+    loss = cross_entropy(first, labels)
+    for head in others:
+        loss = loss + 0.3 * cross_entropy(head, labels)
+    return loss
 
 
 def assemble(
     model: str,
     mode: str,
     numbers: Precision,
-    batch: int,
-    size: int,
+    shape: tuple[int, ...],
     wrap: Callable[[torch.nn.Module], torch.nn.Module] | None = None,
     classes: int = CLASSES,
 ) -> Step:
-    import torchvision
-
-    choose("mode", mode, names.MODES)
-    target = numbers.device
-    network = torchvision.models.get_model(model, **options(model, size))
+    target, network = numbers.device, zoo.create(model, shape[-1])
     network.to(target, numbers.storage).train(mode != "infer")
+    inputs = zoo.random_input(network, shape)
+    inputs = inputs.to(numbers.storage) if inputs.is_floating_point() else inputs
     network = wrap(network) if wrap else network
-    images = torch.randn(batch, 3, size, size, device="cpu").to(numbers.storage)
-    labels = torch.randint(classes, (batch,), device=target)
+    known = model in zoo.torchvision_models()  # Others may have any number of classes, or none.
+    labels = torch.randint(classes, shape[:1], device=target) if known else None
 
-    def infer() -> Any:
+    def feed() -> steps.Batch:
         with phase("transfer"):
-            x = images.to(target)
-        with phase("forward"), torch.no_grad(), numbers.autocast():
-            return network(x)
+            return steps.Batch((inputs.to(target),), {}, labels)
 
-    # The rate is low so that one random batch, repeated, does not drive the loss to NaN.
-    optimizer = torch.optim.SGD(network.parameters(), lr=1e-4, momentum=0.9)
-    scaler = numbers.scaler()
-    counters = {"skipped_updates": 0}
-
-    def note_update(*_: Any) -> None:
-        counters["skipped_updates"] -= 1
-
-    optimizer.register_step_post_hook(note_update)
-
-    def train() -> Any:
-        optimizer.zero_grad()
-        with phase("transfer"):
-            x = images.to(target)
-        with numbers.autocast():
-            with phase("forward"):
-                outputs = network(x)
-            with phase("loss"):  # googlenet and inception_v3 have auxiliary heads.
-                first, *others = outputs if isinstance(outputs, tuple) else (outputs,)
-                loss = cross_entropy(first, labels)
-                for head in others:
-                    loss = loss + 0.3 * cross_entropy(head, labels)
-        with phase("backward"):
-            scaler.scale(loss).backward()
-        if mode == "train":
-            with phase("optimizer"):
-                counters["skipped_updates"] += 1  # until the optimizer does run
-                scaler.step(optimizer)
-                scaler.update()
-        return loss.detach()
-
-    train.counters = counters  # type: ignore[attr-defined]
-    infer.items = train.items = batch  # type: ignore[attr-defined]
-    return infer if mode == "infer" else train
+    optimizer = None if mode == "infer" else steps.sgd(network.parameters())
+    loss: steps.Loss = _classifier_loss if known else steps.some_loss
+    return steps.make(network, feed, loss, optimizer, mode, numbers, shape[0])
 
 
 def check(
@@ -151,12 +104,15 @@ def check(
     device: str,
     cudnn_benchmark: bool,
     size: int | None = None,
+    input: str | Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Refuse bad parameters before anything is measured, and give each its one spelling."""
-    model = choose("model", model, models())
-    size = default_size(model) if size is None else whole_number("size", size, MOST_SIZE)
-    if model.startswith("vit_") and size % (patch := int(model.rpartition("_")[2])):
-        raise InputError(f"{model} needs a size that is a multiple of {patch}, not {size}")
+    model = zoo.check_name(model)
+    shape = zoo.shape_of(model, size, input)
+    square = shape == (3, shape[-1], shape[-1])
+    vit = model.startswith("vit_") and model in zoo.torchvision_models()
+    if vit and shape[-1] % (patch := int(model.rpartition("_")[2])):
+        raise InputError(f"{model} needs a size that is a multiple of {patch}, not {shape[-1]}")
     if not isinstance(cudnn_benchmark, bool):
         raise InputError(f"cudnn_benchmark must be True or False, not {cudnn_benchmark!r}")
     return {
@@ -164,7 +120,7 @@ def check(
         "mode": choose("mode", mode, names.MODES),
         "precision": names.precision(precision),
         "batch": whole_number("batch", batch, MOST_BATCH),
-        "size": size,
+        **({"size": shape[-1]} if square else {"input": ",".join(map(str, shape))}),
         "device": machine.device(device),
         "cudnn_benchmark": cudnn_benchmark,
     }

@@ -25,18 +25,21 @@ def select(device: str) -> torch.device:
 
 
 class Precision:
-    """Creating one sets the process's TF32 flags, so do it inside a workload's build."""
+    """Creating one sets the process's TF32 flags, so do it inside a workload's build.
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device = names.precision(name), device
+    Without a name, a model keeps the dtype that it has.
+    """
+
+    def __init__(self, name: str | None, device: torch.device, sets_tf32: bool = True) -> None:
+        self.name, self.device = names.precision(name or "fp32"), device
         self.compute: torch.dtype = getattr(torch, names.PRECISIONS[self.name])
         self.mixed = self.name.startswith("amp-")
-        self.storage = torch.float32 if self.mixed else self.compute
+        self.storage: Any = (torch.float32 if self.mixed else self.compute) if name else None
         if obstacle := self._obstacle():
             raise Unsupported(obstacle)
-        # torch's default has TF32 on for convolutions, which would make fp32 something else.
-        torch.backends.cuda.matmul.allow_tf32 = self.name == "tf32"
-        torch.backends.cudnn.allow_tf32 = self.name == "tf32"
+        if sets_tf32:  # torch's default has it on for convolutions, which is not fp32.
+            torch.backends.cuda.matmul.allow_tf32 = self.name == "tf32"
+            torch.backends.cudnn.allow_tf32 = self.name == "tf32"
 
     def _obstacle(self) -> str | None:
         kind = self.device.type

@@ -7,17 +7,24 @@ import torch
 
 from stepbench.errors import Unsupported, whole_number
 from stepbench.timing.clock import Step
-from stepbench.workloads import cnn
+from stepbench.workloads import cnn, zoo
 from stepbench.workloads.precision import Precision, select
 
 
 def build(
-    model: str, mode: str, precision: str, batch: int, size: int, device: str, cores: int = 0
+    model: str,
+    mode: str,
+    precision: str,
+    batch: int,
+    size: int | None,
+    device: str,
+    cores: int = 0,
+    input: str | None = None,
 ) -> Step:
     """With `cores` threads, so that one worker has no more than each of several."""
     if cores:
         torch.set_num_threads(cores)
-    return cnn.build(model, mode, precision, batch, size, device)
+    return cnn.build(model, mode, precision, batch, size, device, input=input)
 
 
 def room(device: str) -> dict[str, int]:
@@ -37,6 +44,7 @@ def data_parallel(
     workers: int = 1,
     global_batch: int | None = None,
     parallel: str = "DataParallel",
+    input: str | None = None,
 ) -> Step:
     """One process drives `workers` GPUs. `global_batch` is for a total that they do not divide."""
     numbers = Precision(precision, select(device))
@@ -49,8 +57,8 @@ def data_parallel(
         raise Unsupported(f"{parallel}'s threads autocast to fp16 only; use --parallel ddp")
     torch.backends.cudnn.benchmark = True
     wrap = partial(torch.nn.DataParallel, device_ids=range(first, first + workers))
-    total, size = global_batch or batch * workers, size or cnn.default_size(model)
-    return cnn.assemble(model, mode, numbers, total, size, wrap if workers > 1 else None)
+    shape = global_batch or batch * workers, *zoo.shape_of(model, size, input)
+    return cnn.assemble(model, mode, numbers, shape, wrap if workers > 1 else None)
 
 
 def _check(

@@ -1,0 +1,58 @@
+"""What `tune` found, for people and for programs."""
+
+import json
+from dataclasses import dataclass, field, fields
+
+from stepbench import text
+from stepbench.results.comparison import Comparison
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning:
+    """`speedup` and `interval` come from `comparison` alone. With nothing kept, `speedup` is 1."""
+
+    kept: list[str]
+    rejected: list[str]
+    reasons: dict[str, str]  # for every change, why it was kept or rejected
+    speedup: float = 1.0
+    interval: tuple[float, float] | None = None
+    code: str = ""
+    lowers_precision: list[str] = field(default_factory=list)
+    check: str | None = None
+    payback_steps: int | None = None
+    comparison: Comparison | None = None
+
+    def to_json(self) -> str:
+        plain = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "comparison"}
+        return json.dumps(plain, allow_nan=False)
+
+    def _summary(self) -> list[str]:
+        if not (self.kept and self.comparison):
+            return ["No change was confirmed to be faster. Keep your settings."]
+        step, side = self.comparison.step, self.comparison.details["sides"]["defaults"]
+        memory = self.comparison.memory
+        lines = [
+            f"{text.gain(self.speedup)} (95% interval {text.span(self.comparison.interval)}): from "
+            f"{text.seconds(step.baseline)} to {text.seconds(step.candidate)} a step on "
+            f"{side['device_name']}, confirmed in a comparison of its own.",
+            f"Check: {self.check}.",
+            f"Peak memory: from {text.memory(memory.baseline)} to {text.memory(memory.candidate)}.",
+        ]
+        if self.lowers_precision:
+            lines.append(f"Lower precision: {text.listed(self.lowers_precision)}.")
+        if self.payback_steps is not None:
+            lines.append(f"Compiling pays for itself after about {self.payback_steps:,} steps.")
+        return lines
+
+    def _rows(self) -> list[tuple[str, str, str]]:
+        verdicts = dict.fromkeys(self.kept, "kept") | dict.fromkeys(self.rejected, "rejected")
+        return [(verdict, name, self.reasons[name]) for name, verdict in verdicts.items()]
+
+    def __repr__(self) -> str:
+        parts = "\n".join(self._summary()), text.plain_table(self._rows()), self.code
+        return "\n\n".join(filter(None, parts))
+
+    def _repr_html_(self) -> str:
+        summary = "<br>".join(map(text.escape, self._summary()))
+        code = f"<pre>{text.escape(self.code)}</pre>" * bool(self.code)
+        return f"<p>{summary}</p>{text.html_table(self._rows())}{code}"
