@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("docs/ani.md", "384"),
         ("docs/ode.md", ": converged"),
         ("docs/gpus.md", "efficiency"),
+        ("docs/tuning.md", "data"),
         ("docs/api.md", "peak_share"),
     ],
 )

@@ -53,7 +53,7 @@ def test_only_twins_are_compared():
 
 def test_findings_give_the_extremes_and_the_split():
     said = " ".join(cnn.findings(cases(("vgg11", "fp32", 2.0), ("resnet18", "fp32", 0.1))))
-    assert "from 100 ms (resnet18) to 2.00 s (vgg11), or 6.00 to 120 images a second" in said
+    assert "from 100 ms (resnet18) to 2.00 s (vgg11), or 6.00 to 120 samples a second" in said
     assert "backward 75% and forward 25%" in said
 
 

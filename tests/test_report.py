@@ -16,7 +16,7 @@ import pytest
 
 import stepbench as sb
 from stepbench.cli import main
-from stepbench.report import building, execution, studies
+from stepbench.report import building, execution, reproduction, scaling, studies
 from stepbench.report.run import Run
 from stepbench.results import record, store
 
@@ -107,6 +107,29 @@ def test_a_moved_run_marked_as_cuda_renders_and_validates_here(run):
     assert "Not measured in this run" in (run / "01_cnn-cuda-0-tf32.html").read_text()
 
 
+def test_a_joined_report_finds_a_planted_gap_and_loses_no_run(original, run, tmp_path, capsys):
+    for path in run.glob("results/*fp32*"):
+        case = json.loads(path.read_text())
+        path.write_text(json.dumps(case | {"samples": [s / 4 for s in case["samples"]]}))
+    argv = ["join", str(original), str(run), f"--out={(out := tmp_path / 'joined')}"]
+    assert main(argv) == 0
+    page = (out / "index.html").read_text()
+    assert "B is 4.0x faster than A" in page
+    for link in re.findall(r'href="([^"#]+)"', page):
+        assert (out / link).exists()
+    assert pd.read_csv(out / "cases.csv").run.nunique() == 2
+    assert main(["validate", f"--out={out}"]) == 0
+    assert main(argv) == main(["report", "--study=cnn", f"--out={out}"]) == 2
+    assert "is not empty" in capsys.readouterr().err
+
+
+def test_the_notebooks_are_copied_and_an_edited_one_is_kept(tmp_path):
+    (tmp_path / "00_tour.ipynb").write_text("edited")
+    assert main(["notebooks", str(tmp_path)]) == 0
+    assert {p.name for p in tmp_path.iterdir()} == {p.name for p in ROOT.glob("notebooks/*.ipynb")}
+    assert (tmp_path / "00_tour.ipynb").read_text() == "edited"
+
+
 def test_a_rerun_reuses_says_so_and_outlives_a_failed_notebook(run):
     pages = studies.plan(["cnn"], "smoke", ["cpu"], ["fp64", "fp32"], {})
     pages[0].parameters["modes"] = ["trian"]
@@ -176,6 +199,8 @@ def test_source_notebooks_are_clean_and_measure_under_nbval(tmp_path):
     assert set(run.overview().status) == {"ok"}
     assert set(run.overview().kind) == {"results", "comparisons", "series"}
     device = run.device("auto")
+    assert scaling.by_batch(run.cases(f"scaling {device} batch"))
+    assert all(reproduction.judge(study, run, device).finding for study in reproduction.STUDIES)
     assert run.comparison(f"sgd {device} update")["fused"].same_results
     assert run.comparison(f"ani {device} step energy+force 8")["reference, inputs="].same_results
     assert all(c.same_results for c in run.comparison(f"ode {device} step rational 10").values())
@@ -198,15 +223,16 @@ def test_an_sgd_page_without_its_results_renders_as_not_measured(tmp_path):
     assert "step 30.0 ms 3.00 ms 10%" in words
 
 
-def test_ani_and_ode_pages_without_their_results_render_as_not_measured(tmp_path):
+def test_other_pages_without_their_results_render_as_not_measured(tmp_path):
     pages = [
         {"name": study, "title": study, "study": study, "parameters": {"device": "cuda:0"}}
-        for study in ("ani", "ode")
+        for study in ("ani", "ode", "scaling")
     ]
     store.write_json(tmp_path / "run.json", {"hardware": [], "pages": pages})
     building.render(tmp_path)
     for study in ("ani", "ode"):
         assert "this run does not hold it" in (tmp_path / f"{study}.html").read_text()
+    assert "Not measured in this run" in (tmp_path / "scaling.html").read_text()
 
 
 def test_the_community_page_needs_its_files_and_says_so(tmp_path, monkeypatch, capsys):

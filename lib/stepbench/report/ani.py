@@ -256,13 +256,3 @@ def stored_steps(run: Run, device: str) -> Steps:
     parts = [entry.part.split() for entry in run.entries(f"ani {device} step")]
     keys = sorted(((part[3], int(part[4])) for part in parts), key=lambda key: key[::-1])
     return {key: run.comparison(f"ani {device} step {key[0]} {key[1]}") for key in keys}
-
-
-def findings(run: Run, device: str) -> list[str]:
-    curves = {
-        (backend, target): run.series(f"ani {device} learn {backend} {target}")
-        for backend in (REFERENCE, FUSED)
-        for target in (ENERGY, FORCE)
-    }
-    learned = learning_finding(curves, run.values(f"ani {device} data"))
-    return list(filter(None, [*step_findings(stored_steps(run, device)), learned]))

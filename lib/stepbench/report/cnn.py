@@ -217,12 +217,6 @@ def baseline(cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def findings(cases: pd.DataFrame) -> list[str]:
-    found = []
-    for device, part in cases.groupby("device"):
-        part = arrange(part)
-        base = baseline(part)
-        sentences = [speed_finding(base), *precision_findings(part)]
-        sentences += [phase_finding(base), peak_finding(base), memory_finding(base)]
-        prefix = f"{device}: " if cases.device.nunique() > 1 else ""
-        found += [prefix + sentence for sentence in sentences if sentence]
-    return found
+    """What the summary says of one device."""
+    base = baseline(arrange(cases))
+    return list(filter(None, [speed_finding(base), phase_finding(base)]))

@@ -79,7 +79,7 @@ def findings(found: list[Member]) -> list[str]:
             f"{other.letter} is {text.gain(1 / gap.ratio)} than {timed[0].letter}: the geometric "
             f"mean of {text.count(len(gap.pairs), 'shared case')}, from {text.span(speeds)}."
         )
-    return [*said, WEAKER] if said else []
+    return [*said, WEAKER] if any("geometric" in line for line in said) else said
 
 
 def verdicts(found: list[Member]) -> pd.DataFrame:

@@ -273,8 +273,3 @@ def stored_steps(run: Run, device: str) -> Steps:
 def stored_curves(run: Run, device: str) -> Curves:
     parts = {entry.part: entry.part.split()[3:] for entry in run.entries(f"ode {device} race")}
     return {(a, b, c): run.series(part) for part, (a, b, c) in parts.items()}
-
-
-def findings(run: Run, device: str) -> list[str]:
-    steps, races = stored_steps(run, device), accuracy_findings(stored_curves(run, device))
-    return list(filter(None, [batch_finding(steps), grid_finding(steps), *races[-1:]]))

@@ -29,10 +29,12 @@ def by_gain(result: Comparison | None, gain: float, what: str) -> tuple[str, str
     if not result.same_results:
         return NO, f"{what} was not shown to give the same results", ""
     needed, figure = 1 + (gain - 1) / 2, text.ratio(result.speedup)
-    said = f"{what} gives {figure} here ({text.span(result.interval)})"
+    where = result.details["sides"][result.names[1]]["device"]
+    said = f"{what} gives {figure} on {'the CPU' if where == 'cpu' else where}"
+    said += f" ({text.span(result.interval)})"
     if result.verdict == "faster" and result.speedup >= needed:
         return YES, said, figure
-    if result.verdict == "inconclusive" and result.interval[1] >= needed:
+    if result.verdict in ("faster", "inconclusive") and result.interval[1] >= needed:
         return OPEN, f"{said}, which is too noisy to tell", figure
     short = "less than half the published gain" if result.verdict == "faster" else "no clear gain"
     return NO, f"{said}: {short}", figure
@@ -47,7 +49,7 @@ def _cnn(run: Run, device: str) -> Judged:
     )
     cases = run.cases("cnn")
     cases = cnn.arrange(cases[cases.device == device])
-    finding = cnn.speed_finding(cnn.baseline(cases))
+    finding = " ".join(cnn.findings(cases))
     pairs = cnn.against_fp32(cases).query("precision == 'fp16' and mode != 'infer'")
     if (gains := pairs.speedup.dropna()).empty:
         return Judged(claim, OPEN, "this run did not train in both precisions", "", finding)
@@ -77,16 +79,17 @@ def _sgd(run: Run, device: str) -> Judged:
     gain, update = spent["before"] / spent["after"], run.comparison(f"sgd {device} update")
     claim = f"SINGA: on a GPU, the SGD update is {text.gain(gain)} in place than with temporaries"
     verdict = by_gain(update[sgd.AFTER] if update else None, gain, "updating in place")
-    return Judged(claim, *verdict, " ".join(sgd.findings(run, device)[:2]))
+    return Judged(claim, *verdict, sgd.step_finding(run.comparison(f"sgd {device} step")))
 
 
 def _ani(run: Run, device: str) -> Judged:
     rows = ani.published().query("target == @ani.FORCE and where == 'V100'").set_index("variant")
     gain = rows.epoch[ani.REFERENCE] / rows.epoch[ani.FUSED]
     claim = f"TorchANI: on a V100, training on forces is {text.gain(gain)} with a fused AEV"
-    steps = [r for (target, _), r in ani.stored_steps(run, device).items() if target == ani.FORCE]
-    fused = steps[-1].get(ani.FUSED) if steps and steps[-1] else None
-    return Judged(claim, *by_gain(fused, gain, "fusing"), " ".join(ani.findings(run, device)[-1:]))
+    steps = ani.stored_steps(run, device)
+    largest = {key: steps[key] for key in sorted(k for k in steps if k[0] == ani.FORCE)[-1:]}
+    fused = next((each.get(ani.FUSED) for each in largest.values() if each), None)
+    return Judged(claim, *by_gain(fused, gain, "fusing"), " ".join(ani.step_findings(largest)))
 
 
 def _ode(run: Run, device: str) -> Judged:
@@ -94,8 +97,8 @@ def _ode(run: Run, device: str) -> Judged:
     steps = ode.stored_steps(run, device)
     largest = dict(sorted(steps.items(), key=lambda item: item[0][1])[-1:])
     name, result = next(iter(ode.pairs_of(largest, "batch").items()), ("the grid", None))
-    finding = " ".join(ode.findings(run, device)[1:])
-    return Judged(claim, *by_gain(result, 1, f"batching on the CPU ({name})"), finding)
+    finding = " ".join(ode.accuracy_findings(ode.stored_curves(run, device))[-1:])
+    return Judged(claim, *by_gain(result, 1, f"batching ({name})"), finding)
 
 
 def _published(run: Run, device: str) -> Judged:
@@ -108,7 +111,7 @@ def _published(run: Run, device: str) -> Judged:
             verdict = YES if 1 / ALIKE < each.ratio < ALIKE else NO
             why = f"this one is {text.gain(each.ratio)} than the published one"
             return Judged(claim, verdict, why, text.ratio(each.ratio), finding)
-    return Judged(claim, OPEN, "none of these cards was measured on the shared cases", "", finding)
+    return Judged(claim, OPEN, "this run did not measure one of these cards", "", finding)
 
 
 STUDIES: dict[str, Callable[[Run, str], Judged]] = {

@@ -158,7 +158,8 @@ class Run:
 
     def entries(self, prefix: str | None = None) -> list[Entry]:
         """Every record that was asked for, or those whose part starts with the words `prefix`."""
-        plans = self.folder.glob(f"plans/{record.slug(prefix) + '-' if prefix else ''}*.json")
+        start = f"{record.slug(prefix)}-" if prefix else ""
+        plans = (p for p in self.folder.glob("plans/*.json") if f"{p.stem}-".startswith(start))
         return [entry for plan in sorted(plans) for entry in self._entries(plan)]
 
     def overview(self) -> pd.DataFrame:

@@ -10,7 +10,6 @@ from matplotlib.ticker import MaxNLocator
 from stepbench import places, text
 from stepbench.report import figures
 from stepbench.report.claims import claim
-from stepbench.report.run import Run
 from stepbench.results.comparison import Comparisons
 from stepbench.results.frame import PHASE, phases_of
 
@@ -252,17 +251,3 @@ def timer_cells(waited: pd.DataFrame | None, unwaited: pd.DataFrame | None) -> p
 
 def update_speedups(update: Comparisons | None) -> Figure | None:
     return None if update is None else update.plot(f"The SGD update alone: speed-up over {BEFORE}")
-
-
-def findings(run: Run, device: str) -> list[str]:
-    trained = [entry.part for entry in run.entries(f"sgd {device} mnist")]
-    curves = {
-        part.split()[-1]: run.series(part)
-        for part in sorted(trained, key=lambda p: BEFORE not in p)
-    }
-    found = (
-        update_finding(run.comparison(f"sgd {device} update")),
-        step_finding(run.comparison(f"sgd {device} step")),
-        learning_finding(curves),
-    )
-    return [sentence for sentence in found if sentence]
