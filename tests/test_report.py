@@ -1,5 +1,6 @@
 """Whole reports: measured for real on the smoke profile, then replayed, moved and altered."""
 
+import itertools
 import json
 import re
 import shutil
@@ -233,6 +234,26 @@ def test_other_pages_without_their_results_render_as_not_measured(tmp_path):
     for study in ("ani", "ode"):
         assert "this run does not hold it" in (tmp_path / f"{study}.html").read_text()
     assert "Not measured in this run" in (tmp_path / "scaling.html").read_text()
+
+
+def test_a_planted_run_on_four_gpus_renders_and_is_judged(original, tmp_path):
+    case = json.loads(next(original.glob("results/*infer-fp32*")).read_text())
+    page = {"name": "gpus", "title": "GPUs", "study": "scaling"}
+    page["parameters"] = {"device": "cuda:0", "profile": "full"}
+    store.write_json(tmp_path / "run.json", {"hardware": [], "pages": [page]})
+    for part, totals in (("dgx", (16, 32)), ("classic", (48,))):
+        files = []
+        for total, gpus in itertools.product(totals, (1, 4)):
+            params = case["params"] | {"device": "cuda:0", "workers": gpus, "global_batch": total}
+            seconds = 0.01 * gpus
+            fields = {"params": params, "samples": [seconds + 0.5] * 5}
+            fields["phases"] = {"transfer": 0.5, "other": seconds}
+            files.append((f"{part}-{total}-{gpus}.json", False))
+            store.write_json(tmp_path / "results" / files[-1][0], case | fields)
+        Run(tmp_path)._note(f"scaling cuda:0 {part}", "results", files)
+    building.render(tmp_path)
+    assert "40.0 ms (0.25x)" in (tmp_path / "gpus.html").read_text()
+    assert "Reproduced:</b> four GPUs have 0.250x" in (tmp_path / "index.html").read_text()
 
 
 def test_the_community_page_needs_its_files_and_says_so(tmp_path, monkeypatch, capsys):
