@@ -11,7 +11,8 @@ from stepbench.report.reproduction import NO, OPEN, YES
 @pytest.mark.parametrize(
     ("speedup", "interval", "verdict", "same", "expected"),
     [
-        (2.1, (1.9, 2.3), "faster", True, YES),
+        (2.2, (2.0, 2.4), "faster", True, YES),
+        (2.1, (1.9, 2.3), "faster", True, OPEN),
         (1.5, (1.4, 1.6), "faster", True, NO),
         (1.9, (1.5, 2.4), "faster", True, OPEN),
         (2.1, (0.9, 4.9), "inconclusive", True, OPEN),

@@ -158,6 +158,21 @@ def test_the_wait_for_a_data_loader_is_a_phase():
     assert result.details["items"] == 4
 
 
+def test_samples_are_counted_and_a_short_batch_is_noticed(restore_flags):
+    rows = [{"x": torch.ones(4), "label": 1}] * 5
+    step = sb.workload(nn.Linear(4, 2), DataLoader(rows, 3), target="label", device="cpu")()
+    step(), step()
+    assert (step.items, step.counters["batches_of_another_size"]) == (3, 1)
+    assert sb.workload(nn.Linear(4, 2), DataLoader(rows, 99), target="label")().items == 5
+    assert sb.workload(nn.LSTM(8, 8), torch.ones(50, 4, 8), batch=4)().items == 4
+
+
+def test_a_frozen_layer_stays_frozen(restore_flags):
+    model = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2).eval())
+    sb.workload(model, torch.randn(3, 4), device="cpu")()()
+    assert model[1].num_batches_tracked == 0
+
+
 def test_a_wait_that_the_median_hides_is_told():
     case = {"samples": [0.01, 0.01, 0.01, 0.17] * 10, "mean_phases": {"data": 0.04, "other": 0.01}}
     assert "80% of the mean" in measurement.cautions(case, (0.01, 0.01))[-1]
@@ -168,7 +183,7 @@ def test_a_wait_that_the_median_hides_is_told():
     [
         ({}, "an example input"),
         ({"example": (3, 4)}, "write input="),
-        ({"example": IDS, "batch": 3}, "its own shape"),
+        ({"example": IDS, "size": 3}, "its own shape"),
         ({"example": IDS, "optimizer": steps.sgd([nn.Parameter(torch.ones(1))])}, "a function of"),
         ({"example": IDS, "mode": "trian"}, "did you mean 'train'"),
     ],

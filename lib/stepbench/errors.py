@@ -14,6 +14,11 @@ class StepbenchError(Exception):
         return [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", [])]
 
 
+class Interrupted(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        return ["Interrupted: the measurement has stopped."]
+
+
 class InputError(StepbenchError, ValueError):
     """An argument or a file cannot be used."""
 

@@ -83,6 +83,8 @@ def _join(args: argparse.Namespace) -> int:
 
 def _notebooks(args: argparse.Namespace) -> int:
     sources = sorted(places.shipped("notebooks").glob("*.ipynb"))
+    if args.folder.is_file():
+        raise InputError(f"{args.folder} is a file; name a folder")
     args.folder.mkdir(parents=True, exist_ok=True)
     for source in sources:
         if (target := args.folder / source.name).exists():

@@ -71,13 +71,15 @@ def findings(found: list[Member]) -> list[str]:
     for other in timed[1:]:
         gap = difference(timed[0].cases, other.cases)
         if gap.pairs.empty:
-            why = gap.left_out.most_common(1)[0][0].replace("only in A", "the cases differ")
+            why = gap.left_out.most_common(1)[0][0]
+            why = "the cases differ" if why.startswith("only in") else why
             said.append(f"{other.letter} is not compared with {timed[0].letter}: {why}.")
             continue
         speeds = 1 / gap.pairs.ratio.max(), 1 / gap.pairs.ratio.min()
         said.append(
             f"{other.letter} is {text.gain(1 / gap.ratio)} than {timed[0].letter}: the geometric "
-            f"mean of {text.count(len(gap.pairs), 'shared case')}, from {text.span(speeds)}."
+            f"mean of {text.count(len(gap.pairs), 'shared case')}, from "
+            f"{text.gain(speeds[0])} to {text.gain(speeds[1])}."
         )
     return [*said, WEAKER] if any("geometric" in line for line in said) else said
 

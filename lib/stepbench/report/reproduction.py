@@ -23,7 +23,7 @@ class Judged(NamedTuple):
 
 
 def by_gain(result: Comparison | None, gain: float, what: str) -> tuple[str, str, str]:
-    """A gain is reproduced when it is clear, and at least half the published one."""
+    """A gain is reproduced when its whole interval is at least half the published one."""
     if result is None:
         return OPEN, f"{what} was not measured in this run", ""
     if not result.same_results:
@@ -32,7 +32,7 @@ def by_gain(result: Comparison | None, gain: float, what: str) -> tuple[str, str
     where = result.details["sides"][result.names[1]]["device"]
     said = f"{what} gives {figure} on {'the CPU' if where == 'cpu' else where}"
     said += f" ({text.span(result.interval)})"
-    if result.verdict == "faster" and result.speedup >= needed:
+    if result.verdict == "faster" and result.interval[0] >= needed:
         return YES, said, figure
     if result.verdict in ("faster", "inconclusive") and result.interval[1] >= needed:
         return OPEN, f"{said}, which is too noisy to tell", figure

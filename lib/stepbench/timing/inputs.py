@@ -29,7 +29,10 @@ NOT_INPUTS = (*INSTALLED, PACKAGE, "/proc/", "/sys/", "/dev/")
 def is_users(path: str | None) -> bool:
     if path is None or path.startswith(NOT_INPUTS):
         return False
-    return not os.path.abspath(path).startswith(NOT_INPUTS)
+    path = os.path.abspath(path)  # A cluster's modules put further package folders on the path.
+    return not (
+        path.startswith(NOT_INPUTS) or "/site-packages/" in path or "/dist-packages/" in path
+    )
 
 
 def stamp(path: str) -> str:

@@ -1,6 +1,7 @@
 """A step under torch.profiler, in a pass of its own. This runs in a worker."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections import Counter, defaultdict
@@ -42,6 +43,7 @@ def on_device(events: Iterable[Mapping[str, Any]]) -> tuple[float, list[tuple[st
 
 def take(step: Step, trace: str | None = None) -> dict[str, Any]:
     """The profiler slows the host, so the busy time is held against steps timed without it."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It logs errors where there is no GPU.
     clock = Clock(devices.in_use)
     clock.warm(step)
     sampling.warm_up(clock, step, 0.1, 0.5)

@@ -15,7 +15,7 @@ from pkgutil import resolve_name
 from typing import Any, Self
 
 from stepbench import text
-from stepbench.errors import MeasurementError, StepbenchError
+from stepbench.errors import Interrupted, MeasurementError, StepbenchError
 from stepbench.timing import host, server
 
 START_TIMEOUT = 300.0  # importing torch from a cold network file system
@@ -143,6 +143,8 @@ class Worker:
             status, answer, where, stamps = self._calls.recv()
         except (EOFError, ConnectionError):
             raise self._death() from None
+        except KeyboardInterrupt:
+            raise Interrupted from None
         if status == "ok":
             return answer
         error = MeasurementError(status, answer)

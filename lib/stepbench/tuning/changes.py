@@ -24,7 +24,7 @@ class Change(NamedTuple):
 
 FOLD = """\
 from torch.fx.experimental.optimization import fuse
-model = fuse(model.eval())  # after loading the weights"""
+model = fuse(model.eval())  # a copy for inference, without your methods; load the weights first"""
 KEEP_FREED_MEMORY = """\
 import ctypes  # glibc then keeps freed memory, so the process may hold more
 ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
@@ -77,9 +77,10 @@ def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change
     threads = sorted({max(1, found["threads"] // 2), found["cores"]} - {found["threads"]})
     mixed = partial(Change, lowers_precision=True, slot="autocast")
     compiled = partial(Change, compiles=True, slot="compile")
-    graphs = 'model = torch.compile(model, mode="reduce-overhead")'
+    compiling = "model = torch.compile(model{})  # for checkpoints, keep the original".format
+    layout = Change("channels_last", "model.to(memory_format=torch.channels_last)")
     offers = [
-        (found["images"], Change("channels_last", "model.to(memory_format=torch.channels_last)")),
+        (found["images"], layout),
         (cpu and found["glibc"], Change("allocator", KEEP_FREED_MEMORY)),
         (
             cuda and found["convolves"] and not found["benchmark"],
@@ -98,8 +99,9 @@ def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change
         (lower and found["tf32"], Change("tf32", TF32, lowers_precision=True)),
         (lower and found["bf16"], mixed("amp-bf16", autocast="amp-bf16")),
         (lower and not cpu, mixed("amp-fp16", autocast="amp-fp16")),
-        (compile, compiled("compile", "model = torch.compile(model)")),
-        (compile and cuda, compiled("cuda-graphs", graphs)),
+        (lower and cuda and found["images"], layout),  # again, for tensor cores
+        (compile, compiled("compile", compiling(""))),
+        (compile and cuda, compiled("cuda-graphs", compiling(', mode="reduce-overhead"'))),
     ]
     return [change for applies, change in offers if applies]
 

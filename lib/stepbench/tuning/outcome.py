@@ -20,6 +20,7 @@ class Tuning:
     lowers_precision: list[str] = field(default_factory=list)
     check: str | None = None
     payback_steps: int | None = None
+    loading_left_out: bool = False
     comparison: Comparison | None = None
 
     def to_json(self) -> str:
@@ -38,6 +39,11 @@ class Tuning:
             f"Check: {self.check}.",
             f"Peak memory: from {text.memory(memory.baseline)} to {text.memory(memory.candidate)}.",
         ]
+        if self.loading_left_out:
+            lines[0] += (
+                " That is on one repeated batch. If your loop waits for data, it gains less: "
+                "sb.measure(sb.workload(...)) shows the wait."
+            )
         if self.lowers_precision:
             lines.append(f"Lower precision: {text.listed(self.lowers_precision)}.")
         if self.payback_steps is not None:

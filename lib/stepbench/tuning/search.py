@@ -5,10 +5,13 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 from unittest.mock import patch
+
+from torch.utils.data import DataLoader
 
 from stepbench import comparing, names, text
 from stepbench.errors import InputError, MeasurementError, choose, duration
@@ -129,6 +132,8 @@ def search(
     reasons: dict[str, str] = {}
     with progress_bar(progress, "screen", list(offered)) as bar:
         for number, change in enumerate(bar):
+            if change in recipe:
+                continue
             bar.set_postfix_str(change.name)
             if (spare := bench.spare()) < 0:
                 reasons[change.name] = "not tried, for lack of time; raise seconds"
@@ -138,7 +143,11 @@ def search(
                     recipe, change, spare / (len(offered) - number)
                 )
             except MeasurementError as error:
-                kept, reasons[change.name] = False, f"it failed: {error}"
+                kept, reasons[change.name] = (
+                    False,
+                    f"it failed: {str(error).replace('after: ', '', 1)}",
+                )
+            bar.set_postfix_str("")
             if kept:
                 before, recipe = recipe, changes.added(recipe, change)
                 reasons |= {c.name: f"{change.name} is faster" for c in before if c not in recipe}
@@ -147,7 +156,13 @@ def search(
     if recipe:
         try:
             result = bench.confirm(recipe, progress)
-            doubt = None if result.verdict == "faster" and result.same_results else result.summary
+            doubt = f"{result.verdict} (speed-up {text.span(result.interval)})"
+            doubt += "; more seconds may settle it" * (result.verdict == "inconclusive")
+            doubt = (
+                ("" if result.verdict == "faster" else doubt)
+                if result.same_results
+                else result.check
+            )
         except MeasurementError as error:
             doubt = str(error)
         if doubt:
@@ -185,6 +200,7 @@ def tune(
 
     `model`, `example` and the `options` are as for `workload`. `seconds` is the whole budget.
     `compile` also tries torch.compile and CUDA graphs; `exact` leaves out lower precisions.
+    Of a DataLoader it repeats the first batch, so the speed-up leaves loading out.
     """
     began, mode = time.monotonic(), choose("mode", mode, names.MODES)
     budget = duration(
@@ -212,4 +228,6 @@ def tune(
                     f"a step takes {text.seconds(bench.step_s)}, so {budget:g} s cannot try and "
                     f"confirm one change; give about {needed} seconds or more"
                 )
-            return search(bench, changes.applicable(found, compile, exact), mode, device, progress)
+            offered = changes.applicable(found, compile, exact)
+            tuning = search(bench, offered, mode, device, progress)
+    return replace(tuning, loading_left_out=isinstance(example, DataLoader))

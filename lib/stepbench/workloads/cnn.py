@@ -80,7 +80,7 @@ def assemble(
     classes: int = CLASSES,
 ) -> Step:
     target, network = numbers.device, zoo.create(model, shape[-1])
-    network.to(target, numbers.storage).train(mode != "infer")
+    steps.in_mode(network.to(target, numbers.storage), mode)
     inputs = zoo.random_input(network, shape)
     inputs = inputs.to(numbers.storage) if inputs.is_floating_point() else inputs
     network = wrap(network) if wrap else network

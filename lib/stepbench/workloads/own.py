@@ -27,6 +27,7 @@ class Parts(NamedTuple):
     loss: steps.Loss | None
     optimizer: Callable[[Any], torch.optim.Optimizer] | None
     shape: tuple[int, ...] = ()
+    items: int | None = None  # samples in a batch, where they are not its first dimension
 
 
 def _as_batch(inputs: Any, target: Any) -> Batch:
@@ -35,14 +36,27 @@ def _as_batch(inputs: Any, target: Any) -> Batch:
     return Batch(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, target)
 
 
-def _loaded(loader: DataLoader[Any]) -> Iterator[Batch]:
-    """Epoch after epoch. The last of several values is the target."""
+def _length(batch: Batch) -> int | None:
+    return next((len(t) for t in tree_leaves(batch) if isinstance(t, Tensor) and t.ndim), None)
+
+
+def _split(item: Any, key: str | None) -> Batch:
+    """The target is a dict's `key`, or the last of several values."""
+    if key is not None:
+        choose("target", key, item if isinstance(item, Mapping) else ())
+        rest = {name: value for name, value in item.items() if name != key}
+        return _as_batch(rest if len(rest) > 1 else tuple(rest.values()), item[key])
+    if isinstance(item, tuple | list) and len(item) > 1:
+        return _as_batch(item[0] if len(item) == 2 else item[:-1], item[-1])
+    return _as_batch(item, None)
+
+
+def _loaded(loader: DataLoader[Any], key: str | None) -> Iterator[Batch]:
+    """Epoch after epoch."""
     while True:
         batch = None
         for item in loader:
-            has_target = isinstance(item, tuple | list) and len(item) > 1
-            inputs = (item[0] if len(item) == 2 else item[:-1]) if has_target else item
-            yield (batch := _as_batch(inputs, item[-1] if has_target else None))
+            yield (batch := _split(item, key))
         if batch is None:
             raise InputError("the DataLoader gave no batch; check its dataset and drop_last")
 
@@ -77,9 +91,9 @@ def build(
         dtype = numbers.storage if tensor.is_floating_point() else None
         return tensor.to(numbers.device, dtype, non_blocking=tensor.is_cpu and pinned)
 
-    model = make_model(parts).to(numbers.device, numbers.storage).train(mode != "infer")
+    model = steps.in_mode(make_model(parts).to(numbers.device, numbers.storage), mode)
     if loads := isinstance(parts.example, DataLoader):
-        first = next(batches := _loaded(parts.example))
+        first = next(batches := _loaded(parts.example, parts.target))
     else:
         example = zoo.random_input(model, parts.shape) if parts.example is None else parts.example
         first = _as_batch(example, parts.target)
@@ -91,6 +105,7 @@ def build(
             return resident
         with phase("data"):
             batch = next(batches)
+        counters["batches_of_another_size"] += parts.items is None and _length(batch) != items
         with phase("transfer"):
             return tree_map_only(Tensor, place, batch)  # type: ignore[no-any-return]
 
@@ -98,9 +113,11 @@ def build(
     scope: dict[str, Any] = {"torch": torch, "model": model, "optimizer": optimizer}
     exec(setup, scope)
     model = scope["model"] if mode == "infer" else replicate(scope["model"])
-    items = next((len(t) for t in tree_leaves(first) if isinstance(t, Tensor) and t.ndim), None)
-    items = parts.example.batch_size or items if loads else items
-    return steps.make(model, feed, parts.loss or steps.some_loss, optimizer, mode, numbers, items)
+    items = parts.items or _length(first)
+    step = steps.make(model, feed, parts.loss or steps.some_loss, optimizer, mode, numbers, items)
+    counters = vars(step).setdefault("counters", {})
+    counters["batches_of_another_size"] = 0
+    return step
 
 
 def _check(mode: str, device: str, precision: str | None = None) -> dict[str, Any]:
@@ -128,11 +145,14 @@ def parts_of(
         raise InputError("loss is a function of the output, and of the target if there is one")
     model = zoo.check_name(model) if isinstance(model, str) else model
     if example is not None:
-        if (batch, size, input) != (None, None, None):
-            raise InputError("the example has its own shape; leave out batch, size and input")
+        if (size, input) != (None, None):
+            raise InputError("the example has its own shape; leave out size and input")
+        if isinstance(example, DataLoader) and not isinstance(target, str | None):
+            raise InputError("a DataLoader gives its own targets; target may name a batch's key")
         if isinstance(example, tuple | list) and all(type(n) is int for n in example):
             raise InputError(f"an example holds tensors; for a shape, write input={example}")
-        return Parts(model, example, target, loss, optimizer)
+        items = None if batch is None else whole_number("batch", batch, cnn.MOST_BATCH)
+        return Parts(model, example, target, loss, optimizer, items=items)
     if not isinstance(model, str) and size is None and input is None:
         raise InputError("give the model an example input, or one sample's shape as input=")
     count = whole_number("batch", 12 if batch is None else batch, cnn.MOST_BATCH)
@@ -162,7 +182,8 @@ def workload(
     """A workload for `measure`, `compare` and `sweep`, which may vary mode, precision and device.
 
     `example` is a tensor, a tuple of arguments, a dict of keywords or a DataLoader. Without it,
-    the input is `batch` random samples of the shape `input`. Your model is copied, never changed.
+    the input is `batch` random samples of the shape `input`. With it, `batch` says how many samples
+    it holds, if that is not its first dimension. Your model is copied, never changed.
     """
     parts = parts_of(model, example, target, loss, optimizer, batch, size, input)
     settings = _check(mode, home(model, device), precision)

@@ -28,6 +28,11 @@ def sgd(parameters: Any) -> torch.optim.Optimizer:
     return torch.optim.SGD(parameters, lr=1e-4, momentum=0.9)
 
 
+def in_mode(model: torch.nn.Module, mode: str) -> torch.nn.Module:
+    """A model that is training already keeps the layers that were frozen in it."""
+    return model if model.training and mode != "infer" else model.train(mode != "infer")
+
+
 @cache
 def _labels(count: int, classes: int, device: torch.device) -> Tensor:
     return torch.arange(count, device=device) % classes
