@@ -54,7 +54,7 @@ def _cnn(run: Run, device: str) -> Judged:
     if (gains := pairs.speedup.dropna()).empty:
         return Judged(claim, OPEN, "this run did not train in both precisions", "", finding)
     here = geometric_mean(gains)
-    why = f"fp16 is {text.gain(here)} here, over {text.count(len(gains), 'case')}"
+    why = f"fp16 is {text.gain(here)}, over {text.count(len(gains), 'case')}"
     if device == "cpu":
         return Judged(claim, OPEN, f"the claim is about GPUs; on this CPU {why}", "", finding)
     verdict = YES if here >= max(cnn.CLEAR, 1 + (gain - 1) / 2) else NO

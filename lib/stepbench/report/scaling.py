@@ -26,7 +26,7 @@ def _series(cases: pd.DataFrame, by: list[str]) -> dict[str, pd.DataFrame]:
     by = [
         c
         for c in ["model", "precision", "size", *by]
-        if c == "model" or c in by or done[c].nunique() > 1
+        if c == "model" or c in by or done[c].nunique() > (c != "size")
     ]
     return {
         ", ".join(forms.get(c, "{}").format(v) for c, v in zip(by, key, strict=True)): part

@@ -17,6 +17,7 @@ from stepbench.workloads.precision import Precision, select
 
 CLASSES = 1000
 MOST_BATCH = 2**20
+models, default_size = zoo.torchvision_models, zoo.default_size  # released under these names
 
 # The 32 models of pytorch-gpu-benchmark.
 CLASSIC = (
