@@ -130,6 +130,8 @@ def devices(run: Run, study: str | None = None) -> list[str]:
         cases = published.own_cases(run)
         shared = (cases[name].device.iloc[0] for name, _ in published.own_standings(run))
         return list(dict.fromkeys([*run.cases(study).device, *shared]))
+    if study == "cnn":  # A device whose records are all damaged has nothing to show.
+        return list(run.cases(study).device.dropna().unique())
     if study:
         return run.devices(study)
     return list(dict.fromkeys(device for each in STUDIES for device in devices(run, each)))
