@@ -253,7 +253,7 @@ def test_a_planted_run_on_four_gpus_renders_and_is_judged(original, tmp_path):
         Run(tmp_path)._note(f"scaling cuda:0 {part}", "results", files)
     building.render(tmp_path)
     assert "40.0 ms (0.25x)" in (tmp_path / "gpus.html").read_text()
-    assert "Reproduced:</b> four GPUs have 0.250x" in (tmp_path / "index.html").read_text()
+    assert "Reproduced:</strong> four GPUs have 0.250x" in (tmp_path / "index.html").read_text()
 
 
 def test_the_community_page_needs_its_files_and_says_so(tmp_path, monkeypatch, capsys):

@@ -25,7 +25,7 @@ def say(*sentences: str) -> None:
 def verdict(word: str, claim: str, why: str) -> None:
     """A published claim, and what became of it."""
     claim, word, why = f"{claim}.", f"{word.capitalize()}:", f"{why}."
-    markup = f"{text.escape(claim)}<br><b>{text.escape(word)}</b> {text.escape(why)}"
+    markup = f"{text.escape(claim)}<br><strong>{text.escape(word)}</strong> {text.escape(why)}"
     _emit(f"<blockquote>{markup}</blockquote>", f"{claim} {word} {why}")
 
 
