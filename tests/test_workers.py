@@ -157,7 +157,8 @@ def test_two_launchers_join_and_outlive_a_failed_case(tmp_path):
         for node in nodes:
             node.terminate()
     rows = sb.load(tmp_path / "out0").set_index("broken")
-    assert rows.reason[True] == "rank 1: the process exited with code 3"
+    cause = rows.reason[True].partition("; its last output")[0]  # torch 2.9's gloo prints a line.
+    assert cause == "rank 1: the process exited with code 3"
     assert (rows.status[False], rows.workers[False], rows.parallel[False]) == ("ok", 2, "DDP")
     assert not (tmp_path / "out1").exists()
 
