@@ -125,6 +125,16 @@ class Bench:
         return Comparison(kept.record, "tuned", comparing.THRESHOLD)
 
 
+def _doubt(result: Comparison) -> str | None:
+    """Why this comparison does not confirm a recipe, if it does not."""
+    if not result.same_results:
+        return result.check
+    if result.verdict == "faster":
+        return None
+    advice = "; more seconds may settle it" * (result.verdict == "inconclusive")
+    return f"{result.verdict} (speed-up {text.span(result.interval)}){advice}"
+
+
 def search(
     bench: Bench, offered: Sequence[Change], mode: str, device: str, progress: bool
 ) -> Tuning:
@@ -156,13 +166,7 @@ def search(
     if recipe:
         try:
             result = bench.confirm(recipe, progress)
-            doubt = f"{result.verdict} (speed-up {text.span(result.interval)})"
-            doubt += "; more seconds may settle it" * (result.verdict == "inconclusive")
-            doubt = (
-                ("" if result.verdict == "faster" else doubt)
-                if result.same_results
-                else result.check
-            )
+            doubt = _doubt(result)
         except MeasurementError as error:
             doubt = str(error)
         if doubt:
