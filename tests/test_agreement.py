@@ -17,7 +17,7 @@ from stepbench.workloads import cnn, sgd
 
 def trace(build, steps=None, jitter=0.0):
     with Worker() as worker:
-        return worker.call("tracing:run", pack(build, {}), [], steps, jitter, timeout=120)[0]
+        return worker.call("tracing:run", pack(build, {}), steps, jitter, timeout=120)[0]
 
 
 baseline_trace = cache(trace)

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 
 from stepbench.errors import MeasurementError
-from stepbench.timing import agreement, host, machine
+from stepbench.timing import host, machine
+from stepbench.timing.checking import Checker
 from stepbench.timing.worker import Worker
 
 FEWEST_ROUNDS = 6
@@ -112,22 +112,14 @@ def run(
     """The measured fields of a comparison. The first payload is the baseline's."""
     names = list(payloads)
 
-    def trace(name: str, steps: int | None, jitter: float = 0.0) -> Any:
+    def call(name: str, *request: Any) -> Any:
         with _blaming(name), Worker() as worker:
-            return worker.call(
-                "tracing:run", payloads[name], list(named_files), steps, jitter, timeout=timeout
-            )
+            return worker.call(*request, timeout=timeout)
 
-    baseline, facts = trace(names[0], None)
-    steps, sides = len(baseline.results), {names[0]: facts}
-    disturbed = cache(lambda jitter: trace(names[0], steps, jitter)[0])
+    checker = Checker(call, names[0], payloads[names[0]])
+    sides = {names[0]: checker.facts}
     for name in names[1:]:
-        candidate, sides[name] = trace(name, steps)
-        sides[name]["check"] = (
-            agreement.judge(baseline, candidate, disturbed, tolerance)
-            if name not in unchecked
-            else {"same": None, "words": "unchecked: the check was turned off"}
-        )
+        sides[name] = checker.examine(name, payloads[name], tolerance, name not in unchecked)
 
     count, length = schedule(seconds, list(sides.values()))
     together = fit_together(list(sides.values()))

@@ -134,15 +134,13 @@ def _draw_alike() -> None:
     torch.nn.functional.dropout = _dropout
 
 
-def run(
-    payload: bytes, named_files: list[str], steps: int | None, jitter: float
-) -> tuple[Trace, dict[str, Any]]:
+def run(payload: bytes, steps: int | None, jitter: float) -> tuple[Trace, dict[str, Any]]:
     """Build from a fixed seed and follow `steps` steps. Also returns what planning rounds needs.
 
     `jitter` first disturbs every parameter by that relative amount, as rounding would.
     """
     peak, clock, results, times = memory.Peak(), Clock(devices.in_use), [], []
-    with inputs.Watch(named_files):
+    with inputs.Watch(()):
         _draw_alike()
         began = time.perf_counter()
         build, params, notes = unpack(payload)

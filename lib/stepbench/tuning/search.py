@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -17,7 +17,8 @@ from stepbench import comparing, names, text
 from stepbench.errors import InputError, MeasurementError, choose, duration
 from stepbench.results.comparison import Comparison, step_times
 from stepbench.sweeping import progress_bar
-from stepbench.timing import agreement, rounds
+from stepbench.timing import rounds
+from stepbench.timing.checking import Checker
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker, start_server
 from stepbench.tuning import changes
@@ -54,8 +55,8 @@ class Bench:
 
     def __init__(self, build: Callable[[Sequence[Change]], Any], end: float) -> None:
         self.build, self.end = build, end
-        self.disturbed = cache(lambda jitter: self._trace([], len(self.trace.results), jitter)[0])
-        self.trace, self.facts = self._trace([], None)
+        self.checker = Checker(self._call, "before", pack(build([]), {}))
+        self.facts = self.checker.facts
         self.step_s: float = self.facts["step_s"]  # of the recipe so far
         self.eager_s = self.step_s
         self.compiling_s: dict[str, float] = {}
@@ -64,11 +65,9 @@ class Bench:
     def left(self) -> float:
         return self.end - time.monotonic()
 
-    def _trace(self, recipe: Sequence[Change], steps: int | None, jitter: float = 0.0) -> Any:
-        payload = pack(self.build(recipe), {})
+    def _call(self, _side: str, *request: Any) -> Any:
         with Worker() as worker:
-            limit = max(1, round(self.left()))
-            return worker.call("tracing:run", payload, [], steps, jitter, timeout=limit)
+            return worker.call(*request, timeout=max(1, round(self.left())))
 
     def _visit(self, step_s: float) -> float:
         """About how long one side takes in a round or a check: a build, and four or five steps."""
@@ -104,8 +103,7 @@ class Bench:
         words = f"{text.gain(gain)} in screening"
         if not promising(gains):
             return Screened(False, words if gain < 0.9 else f"no clear gain ({words})")
-        traced = self._trace(trial, len(self.trace.results))[0]
-        check = agreement.judge(self.trace, traced, self.disturbed)
+        check = self.checker.examine("after", payloads["after"])["check"]
         if not check["same"]:
             return Screened(False, f"its results were not shown to agree: {check['words']}")
         self.step_s = before / gain
