@@ -8,6 +8,7 @@ import forces
 import harness
 import others
 import tuning
+import uneven
 import verdicts
 import workers
 from stepbench import InputError
@@ -16,6 +17,7 @@ from stepbench.errors import choose
 BENCHMARKS = (
     harness.BENCHMARKS
     | verdicts.BENCHMARKS
+    | uneven.BENCHMARKS
     | forces.BENCHMARKS
     | equations.BENCHMARKS
     | others.BENCHMARKS

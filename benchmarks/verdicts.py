@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import stepbench as sb
-from common import Result, study_time
+from common import Result, elapsed, study_time
+from stepbench import comparing
 from stepbench.timing.clock import Step
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker
@@ -85,17 +86,19 @@ def _held(results: list[sb.Comparison], truth: float, what: str) -> Result:
     )
 
 
-def identical(busy: bool) -> Iterator[Result]:
+def identical(busy: bool, seconds: float = 0.5, trials: int = TRIALS) -> Iterator[Result]:
     ours, theirs = [], []
     with busy_neighbour() if busy else nullcontext():
-        for _ in range(TRIALS):
-            ours.append(sb.compare(small_cnn, small_cnn, 0.5, progress=False))
-            theirs.append(a_then_b(small_cnn, small_cnn, 0.5))
+        for _ in range(trials):
+            ours.append(sb.compare(small_cnn, small_cnn, seconds, progress=False))
+            theirs += [a_then_b(small_cnn, small_cnn, seconds)] if trials == TRIALS else []
     wrong = sum(result.verdict not in ("same", "inconclusive") for result in ours)
-    measured = f"{wrong} of {TRIALS} (A-then-B: {TRIALS - theirs.count('same')})"
-    where = "beside a busy process" if busy else "quiet"
+    measured = f"{wrong} of {trials}"
+    if theirs:
+        measured += f" (A-then-B: {trials - theirs.count('same')})"
+    where = f"{'beside a busy process' if busy else 'quiet'}, {seconds:g} s"
     yield Result(
-        f"identical code called different, {where}", "at most 5%", measured, wrong <= 0.05 * TRIALS
+        f"identical code called different, {where}", "at most 5%", measured, wrong <= 0.05 * trials
     )
     yield _held(ours, 1, f"identical code, {where}")
 
@@ -114,6 +117,16 @@ def planted() -> Iterator[Result]:
         found >= 0.9 * PLANTED_TRIALS,
     )
     yield _held(ours, 20 / 21, "planted slowdown")
+
+
+def wall_time() -> Iterator[Result]:
+    compare = partial(sb.compare, small_cnn, small_cnn, progress=False)
+    compare(0.1)  # The fork server starts once in a program.
+    shares = [elapsed(compare) / comparing.SECONDS for _ in range(5)]
+    words = f"{min(shares):.2f}x to {max(shares):.2f}x"
+    yield Result(
+        "comparing two small steps, over the budget", "at most 2x", words, max(shares) <= 2
+    )
 
 
 def update() -> Iterator[Result]:
@@ -143,7 +156,7 @@ def accuracy() -> Iterator[Result]:
     for variant in sgd.VARIANTS:
         payload = pack(mnist.epoch, {"variant": variant, "device": "cpu"})
         with Worker() as worker:
-            epochs = worker.call("case:follow", payload, 4, True, [], timeout=600)["steps"]
+            epochs = worker.call("case:follow", payload, 4, True, timeout=600)["steps"]
         reached.append(epochs[-1]["values"]["held_out_accuracy"])
     low, high = min(reached), max(reached)
     met = low >= 0.93 and high - low <= 0.01
@@ -154,7 +167,10 @@ def accuracy() -> Iterator[Result]:
 BENCHMARKS = {
     "identical": partial(identical, busy=False),
     "identical-busy": partial(identical, busy=True),
+    "identical-default": partial(identical, False, comparing.SECONDS, PLANTED_TRIALS),
+    "identical-default-busy": partial(identical, True, comparing.SECONDS, PLANTED_TRIALS),
     "planted": planted,
+    "wall-time": wall_time,
     "sgd-update": update,
     "mnist": accuracy,
     "sgd-study": lambda: [study_time("sgd", 2)],

@@ -1,6 +1,9 @@
 """A host and an asynchronous device in simulated time, so that every duration is exact."""
 
+import traceback
 from dataclasses import dataclass
+
+from stepbench.timing.clock import Clock
 
 
 class Host:
@@ -45,3 +48,14 @@ class Device:
         if end.reached_at > self.host.time:
             raise RuntimeError("device not ready")  # as CUDA does
         return end.reached_at - start.reached_at
+
+
+def install(asynchronous=False, has_events=True):
+    """Call it in a workload's build. The worker's clock then follows the simulated host."""
+    host = Host()
+    device = Device(host, has_events=has_events)
+    for frame, _ in traceback.walk_stack(None):
+        clock = frame.f_locals.get("clock") or getattr(frame.f_locals.get("self"), "clock", None)
+        if isinstance(clock, Clock):
+            clock.now, clock.find_devices = host.now, lambda: [device] * asynchronous
+    return host, device

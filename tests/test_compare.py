@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import time
 from collections import Counter
 from functools import partial
 
@@ -14,6 +13,7 @@ import torch
 from pytest import approx
 
 import stepbench as sb
+from simulated import install
 from stepbench.results.comparison import verdict
 from stepbench.timing import rounds, stats
 
@@ -97,7 +97,15 @@ def test_the_trimmed_interval_agrees_with_scipy():
 def test_markdown_is_whole_and_keeps_names_as_text():
     result = simulated(2.0, name="a|b <img> @team *x*")
     markdown = result.to_markdown()
-    for words in ("**faster**", "forward", "95% interval", "as planted", "A card", "torch 2.9"):
+    for words in (
+        "**faster**",
+        "are the same",
+        "forward",
+        "95% interval",
+        "as planted",
+        "A card",
+        "torch 2.9",
+    ):
         assert words in markdown
     assert r"a\|b &lt;img&gt; @&#8203;team \*x\*" in markdown
     assert "<img>" not in result._repr_html_()
@@ -135,9 +143,11 @@ def test_sides_that_would_swap_are_kept_apart():
 
 
 def sleeper(seconds=0.001, value=1.0):
+    host, _ = install()
+
     def step():
         with sb.phase("sleep"):
-            time.sleep(seconds)
+            host.work(seconds)
         return value
 
     return step
@@ -148,7 +158,7 @@ def test_several_candidates_are_stored_and_replayed(tmp_path):
     options = {"seconds": 0.05, "out": tmp_path, "name": "../sleep"}
     results = sb.compare(partial(sleeper, 0.004), candidates, **options)
     assert (results["right"].same_results, results["wrong"].verdict) == (True, "different-results")
-    assert results["right"].step.baseline >= 0.004
+    assert results["right"].step.baseline == approx(0.004)
     again = sb.compare(partial(sleeper, 0.004), candidates, **options)
     assert again["right"].interval == results["right"].interval
     assert "Reused from" in again["right"].to_markdown()
@@ -162,12 +172,14 @@ def test_several_candidates_are_stored_and_replayed(tmp_path):
 
 def test_settings_stay_on_their_side_and_each_round_builds_anew(tmp_path):
     def build(meddles):
+        host, _ = install()
         (tmp_path / str(os.getpid())).touch()
         if meddles:
             torch.set_num_threads(7)
             torch.backends.cudnn.benchmark = True
 
         def step():
+            host.work(0.01)
             assert (torch.get_num_threads() == 7) == torch.backends.cudnn.benchmark == meddles
 
         return step
@@ -175,7 +187,7 @@ def test_settings_stay_on_their_side_and_each_round_builds_anew(tmp_path):
     result = sb.compare(partial(build, False), partial(build, True), 0.05)
     assert "cudnn_benchmark False against True" in repr(result)
     assert result.check.startswith("unchecked")
-    assert len(list(tmp_path.iterdir())) == 2 * (1 + len(result.round_speedups))
+    assert len(list(tmp_path.iterdir())) == 2 * (2 + len(result.round_speedups))  # check, pass
     assert not torch.backends.cudnn.benchmark
     assert [server.children() for server in psutil.Process().children()] == [[]]
 
@@ -183,15 +195,17 @@ def test_settings_stay_on_their_side_and_each_round_builds_anew(tmp_path):
 @pytest.mark.parametrize("message", ["CUDA out of memory", "CUDA-capable device is busy"])
 def test_sides_that_do_not_fit_together_still_compare(tmp_path, message):
     def hog():
+        host, _ = install()
         memory = open(tmp_path / "memory", "w")  # noqa: SIM115
         try:
             fcntl.flock(memory, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise RuntimeError(message) from None
-        return lambda: memory.closed
+        return lambda: host.work(0.01) or memory.closed
 
     result = sb.compare(hog, hog, 0.05)
     assert len(result.round_speedups) == 6
+    assert message in result.cautions[0]
     assert "one side at a time" in result.to_markdown()
 
 

@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from pytest import approx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepbench as sb
-from stepbench.timing import case, child, host, server
+from stepbench.timing import case, child, flags, host, server
 from stepbench.timing.clock import Clock
 
 
@@ -58,6 +59,24 @@ def test_peak_memory_is_the_steps_peak_and_not_the_builds():
         return lambda: (kept[0], torch.ones(100 * 2**20, dtype=torch.uint8)[0].item())
 
     assert sb.measure(build, 0.05).peak_memory / 2**20 == approx(150, abs=15)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak")
+def test_peak_memory_holds_the_weights_of_a_model_that_is_passed_in():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(6)))
+    found = sb.measure(sb.workload(model, torch.ones(1, 2048), mode="infer", device="cpu"), 0.01)
+    assert found.peak_memory / 2**20 == approx(96, abs=10)
+
+
+def test_the_attention_back_ends_travel_to_the_worker():
+    def build():
+        q = torch.ones(1, 2, 8, 16)
+        return lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q)
+
+    with sdpa_kernel([SDPBackend.MATH], set_priority=True):
+        found, wanted = sb.measure(build, 0.01).details, flags.read()
+    assert found["ops"] > sb.measure(build, 0.01).details["ops"] == 1
+    assert found["flags"] == wanted | {"threads": found["flags"]["threads"]}
 
 
 def test_flags_travel_to_the_worker_and_never_back(monkeypatch):

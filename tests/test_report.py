@@ -69,6 +69,11 @@ def test_altering_one_sample_fails_validation(run, capsys):
     assert "do not follow from the stored results" in capsys.readouterr().err
 
 
+def test_altering_a_page_of_this_release_fails_validation(run):
+    (run / "index.ipynb").write_text((run / "index.ipynb").read_text().replace("2 of 4", "4 of 4"))
+    assert main(["validate", f"--out={run}"]) == 1
+
+
 def test_a_missing_case_fails_validation_and_is_not_measured(run, capsys):
     path = next(run.glob("results/*"))
     path.unlink()
@@ -186,13 +191,14 @@ def test_an_unknown_notebook_parameter_is_refused(tmp_path):
         execution.execute(studies.source("01_cnn.ipynb"), {"modelz": []}, tmp_path, measure=True)
 
 
-def test_source_notebooks_are_clean_and_measure_under_nbval(tmp_path):
-    sources = sorted((ROOT / "notebooks").glob("*.ipynb"))
+def test_source_and_released_notebooks_are_clean_and_measure_under_nbval(tmp_path):
+    found = [*ROOT.glob("tests/frozen/*/notebooks/*.ipynb"), *ROOT.glob("notebooks/*.ipynb")]
+    sources = {path.read_bytes(): path for path in found}.values()  # An unchanged one runs once.
     (tmp_path / "notebooks").mkdir()
     for source in sources:
         assert not any(cell.get("outputs") for cell in nbformat.read(source, 4).cells)
         parameters = {"profile": "smoke"} if "profile" in papermill.inspect_notebook(source) else {}
-        copy = tmp_path / "notebooks" / source.name
+        copy = tmp_path / "notebooks" / f"{source.stem}-{source.parents[1].name}.ipynb"
         papermill.execute_notebook(source, copy, parameters, prepare_only=True)
     command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "notebooks"]
     subprocess.run([*command, "--nbval-cell-timeout=600"], cwd=tmp_path, check=True)

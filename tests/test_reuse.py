@@ -1,22 +1,36 @@
 """A stored case is reused only while everything that decides its time is unchanged."""
 
 import importlib
+import itertools
+import json
 import os
+import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 import stepbench as sb
-from stepbench.timing import machine
+from simulated import install
+from stepbench.report.run import Run
+from stepbench.results import record
+from stepbench.timing import fingerprint, inputs, machine
 from stepbench.timing.fingerprint import Fingerprint
+from stepbench.workloads import cnn, sgd
+from stepbench.workloads.ode import training
 
 
 @pytest.fixture
 def reused(tmp_path):
     def sweep(build, seconds=0.01, **options):
-        rows = sb.sweep(build, {}, tmp_path / "run", seconds, name="case", **options)
+        def steady():  # The probe compares times, so they are simulated.
+            host, _ = install()
+            step = build()
+            return lambda: host.work(getattr(step, "cost", 0.002)) or step()
+
+        rows = sb.sweep(steady, {}, tmp_path / "run", seconds, name="case", **options)
         assert len(sb.load(tmp_path / "run")) == 1
         return rows.reused[0]
 
@@ -92,6 +106,124 @@ def test_files_that_are_opened_listed_or_declared(reused, tmp_path):
     for name in ("data/b", "opened", "declared"):
         (tmp_path / name).write_text("2")
         assert [reused(build, **options), reused(build, **options)] == [False, True]
+
+
+def unseen():
+    """A value that reaches the workload by a way that nothing watches."""
+    return int(sys.argv[-1])
+
+
+def slower():
+    def step():
+        pass
+
+    step.cost = 0.002 * unseen()
+    return step
+
+
+def rarely_slower():
+    (host, _), calls = install(), itertools.count(1)
+    return lambda: host.work(0.002 + 0.1 * (unseen() - 1) * (next(calls) % 40 == 0))
+
+
+def more_work():
+    x = torch.ones(unseen(), 4)
+    return lambda: (x @ x.T)[0, 0]
+
+
+def refused():
+    if unseen() == 1:
+        raise sb.Unsupported("install something")
+    return slower()
+
+
+@pytest.mark.parametrize("build", [slower, rarely_slower, more_work, refused, lambda: unseen])
+def test_the_probe_notices_what_no_list_of_inputs_holds(reused, monkeypatch, build):
+    monkeypatch.setattr(sys, "argv", ["train.py", "1"])
+    assert [reused(build), reused(build)] == [False, True]
+    sys.argv[-1] = "2"
+    assert not reused(build)
+
+
+def test_a_comparison_is_probed_too_and_says_what_it_replaces(tmp_path, monkeypatch, capsys):
+    def side(build):
+        host, _ = install()
+        return partial(host.work, build().cost if build else 0.002)
+
+    compare = partial(sb.compare, partial(side, None), partial(side, slower), 0.01, out=tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py", "1"])
+    assert [compare().details["reused"] for _ in range(2)] == [False, True]
+    sys.argv[-1] = "2"
+    assert compare().speedup == pytest.approx(0.5)
+    assert "Replaced comparison-" in capsys.readouterr().err
+
+    def other():
+        return sb.compare(partial(side, None), partial(side, None), 0.01, out=tmp_path)
+
+    assert not other().details["reused"]
+    assert compare().details["reused"] and other().details["reused"]
+
+
+def test_the_checksum_covers_all_that_a_verdict_rests_on(tmp_path):
+    sb.compare(closure(1.0), closure(2.0), 0.01, out=tmp_path)
+    (path,) = tmp_path.glob("comparisons/*")
+    stored = record.read_kept(path)
+    sides = stored["sides"]
+    passed = sides | {"candidate": sides["candidate"] | {"check": {"same": True, "words": ""}}}
+    edits = {"sides": passed, "unchecked": ["candidate"], "covers": [1, 9], "format": 1}
+    edits |= {name: not stored[name] for name in ("even", "together")}
+    for name, value in [*edits.items(), ("sides", dict(reversed(sides.items())))]:
+        path.write_text(json.dumps(stored | {name: value}))
+        with pytest.raises(record.Damaged, match="checksum"):
+            record.read_kept(path)
+
+
+def test_a_failed_rerun_is_reported_and_replaces_nothing(tmp_path, monkeypatch):
+    def build():
+        if unseen() == 2:
+            raise ValueError("broken")
+        return lambda: None
+
+    def attempt():
+        run = Run(tmp_path, fresh=True)
+        run.compare("both", {"a": closure(None), "b": build}, 0.01)
+        return run.sweep("cases", build, {}, 0.01).status[0], run.status("both")
+
+    monkeypatch.setattr(sys, "argv", ["train.py", "1"])
+    assert attempt() == ("ok", "")
+    good = {path: path.read_bytes() for path in tmp_path.glob("[rc]*/*.json")}
+    sys.argv[-1] = "2"
+    assert attempt() == ("error", "Not measured (error): b: ValueError: broken.")
+    assert {path: path.read_bytes() for path in tmp_path.glob("[rc]*/*.json")} == good
+    assert "a later attempt at it failed" in sb.load(tmp_path).cautions[0]
+    sys.argv[-1] = "1"
+    assert attempt() == ("ok", "")
+    assert not list(tmp_path.glob("*/*.failed"))
+
+
+def test_editing_one_built_in_workload_spares_the_others(tmp_path, monkeypatch):
+    prints = [Fingerprint(build) for build in (cnn.build, sgd.update, training.step)]
+    assert not any(each.users for each in prints)
+    assert Fingerprint(cnn.build, "net.py:build").users
+    copy = shutil.copytree(inputs.PACKAGE, tmp_path / "stepbench")
+    monkeypatch.setattr(inputs, "PACKAGE", str(copy))
+
+    def digests():
+        for cached in (fingerprint._sources, fingerprint._imported, fingerprint._code_digest):
+            cached.cache_clear()
+        return [fingerprint.own_code([each]) for each in prints]
+
+    def changed_by(file):
+        before = digests()
+        (copy / file).write_text((copy / file).read_text() + "# edited")
+        return [a != b for a, b in zip(before, digests(), strict=True)]
+
+    assert changed_by("workloads/sgd.py") == [False, True, False]
+    assert changed_by("workloads/zoo.py") == [True, False, False]
+    assert changed_by("workloads/ode/network.py") == [False, False, True]
+    assert changed_by("workloads/precision.py") == changed_by("timing/clock.py") == [True] * 3
+    monkeypatch.undo()
+    digests()
 
 
 CELL = """

@@ -17,6 +17,7 @@ import pytest
 import torch
 
 import stepbench as sb
+from stepbench.report.run import Run
 
 
 def idle(size=1, label="a"):
@@ -129,7 +130,7 @@ def test_awkward_parameters_stay_apart_and_stay_text(tmp_path):
         assert private not in stored
 
 
-def test_a_full_disk_keeps_what_was_stored(tmp_path, monkeypatch):
+def test_a_full_disk_keeps_what_was_stored(tmp_path, monkeypatch, capsys):
     sb.sweep(idle, {"size": [1]}, tmp_path, 0.01)
     before = {path: path.read_bytes() for path in tmp_path.glob("results/*")}
 
@@ -137,8 +138,12 @@ def test_a_full_disk_keeps_what_was_stored(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(sb.StepbenchError, match=r"No space left.*free some space"):
-        sb.sweep(idle, {"size": [1, 2]}, tmp_path, 0.01, fresh=True)
+    rows = sb.sweep(idle, {"size": [1, 2]}, tmp_path, 0.01, fresh=True)
+    assert (list(rows.status), rows.file.isna().all()) == (["ok", "ok"], True)
+    assert sb.compare(idle, idle, 0.01, out=tmp_path).speedup > 0
+    assert capsys.readouterr().err.count("No space left on device. What was stored is intact") == 3
+    with pytest.raises(sb.StepbenchError, match="not stored; free some space"):
+        Run(tmp_path, fresh=True).sweep("part", idle, {"size": [1]}, 0.01)
     assert {path: path.read_bytes() for path in (tmp_path / "results").iterdir()} == before
 
 

@@ -123,7 +123,7 @@ def test_a_local_run_listens_on_loopback_only(tmp_path, start):
         (tmp_path / f"listens{dist.get_rank()}").write_text(" ".join(addresses))
         return lambda: None
 
-    job = {"payload": packing.pack(build, {}), "device": "cpu", "named_files": []}
+    job = {"payload": packing.pack(build, {}), "device": "cpu"}
     job |= {"seconds": 0.05, "timeout": 120}
     with Worker() as worker:
         outcomes = worker.call("launcher:local", job, 2, str(tmp_path), start, timeout=120)

@@ -1,16 +1,18 @@
 """`compare`: is the candidate faster than the baseline, and does it compute the same thing?"""
 
 import os
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
 from stepbench import keeping
-from stepbench.errors import InputError, choose
+from stepbench.errors import InputError, choose, whole_number
 from stepbench.results import record
 from stepbench.results.comparison import Comparison, Comparisons
 from stepbench.sweeping import progress_bar
 from stepbench.timing import rounds
+from stepbench.timing.fingerprint import Fingerprint
 from stepbench.timing.measurement import Build, limits, resolve
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import start_server
@@ -51,12 +53,20 @@ def obtain(
     timeout: float | None,
     path: Path | None,
     *,
+    steps: int | None = None,
+    keep_others: bool = False,
     fresh: bool = False,
     check: bool | Collection[str] = True,
     tolerance: float | None = None,
     progress: bool | str = True,
 ) -> keeping.Kept:
-    """The record of a comparison: the one at `path` if it is current, or else a new one."""
+    """The record of a comparison: the one at `path` if it is current, or else a new one.
+
+    With `keep_others`, the file's name also follows the sides, so that it replaces no others.
+    """
+    if steps is not None and whole_number("steps", steps, rounds.MAX_STEPS) < rounds.MIN_STEPS:
+        steps = rounds.MIN_STEPS
+    steps = steps and int(steps)
     seconds, limit = limits(seconds, timeout)
     if tolerance is not None:
         _share("tolerance", tolerance)
@@ -71,7 +81,7 @@ def obtain(
     params = {name: resolve(build, {}) for name, build in sides.items()}
     payloads = {name: pack(build, params[name]) for name, build in sides.items()}
 
-    def produce(named_files: list[str]) -> dict[str, Any]:
+    def produce() -> dict[str, Any]:
         with progress_bar(progress, "compare") as bar:
 
             def advance(done: int, total: int) -> None:
@@ -84,14 +94,19 @@ def obtain(
                 limit,
                 unchecked=unchecked,
                 tolerance=tolerance,
-                named_files=named_files,
+                steps=steps,
                 advance=advance,
             )
         for name, side in measured["sides"].items():
             side["params"] = {key: record.plain(value) for key, value in params[name].items()}
         return measured | {"unchecked": unchecked}
 
-    return keeping.obtain(path, [dict(sides), unchecked, tolerance], seconds, fresh, produce)
+    prints = [Fingerprint(dict(sides), unchecked, tolerance, steps)] if path else []
+    if path and keep_others:
+        path = path.with_stem(f"{path.stem}-{prints[0].digest[:8]}")
+    request = keeping.Request(path, prints, lambda: list(payloads.values()), seconds, limit, fresh)
+    with keeping.opened(path and path.parents[1]):
+        return keeping.obtain(request, produce)
 
 
 @overload
@@ -107,6 +122,7 @@ def compare(  # type: ignore[misc]
     candidate: Build | Candidates,
     seconds: float = SECONDS,
     *,
+    steps: int | None = None,
     threshold: float = THRESHOLD,
     check: bool | Collection[str] = True,
     tolerance: float | None = None,
@@ -117,13 +133,17 @@ def compare(  # type: ignore[misc]
     fresh: bool = False,
     progress: bool = True,
 ) -> Comparison | Comparisons:
-    """Compare two workloads in balanced rounds of fresh processes, after checking their results.
+    """Say whether a loop of the candidate's steps is faster, and computes the same thing.
 
-    `seconds` is the budget for sampling; building the sides for each round comes on top. A change
-    within `threshold` counts as the same. `tolerance` replaces the relative error that the check
-    allows, and `check` may name the candidates to check. Several candidates, as a dict or a list,
-    give a dict of comparisons. With `out`, the comparison is stored under `name`, and reused while
-    nothing about it changes.
+        sb.compare(build, lambda: build(fused=True), steps=500)
+
+    Each side is a workload. Several candidates, as a dict or a list, give a dict of comparisons.
+    `seconds` is the budget; small, even steps take up to twice that. `steps` is how far into
+    training the verdict must reach: by default about 120 steps, or fewer if they are slow.
+    A change within `threshold` counts as the same. `tolerance` replaces the relative error that
+    the check allows, and `check` may name the candidates to check. `timeout` bounds each build and
+    each stretch of steps. With `out`, the comparison is stored under `name`, and unless `fresh` is
+    set it is reused while nothing about it changes.
     """
     _share("threshold", threshold)
     sides = name_sides(baseline, candidate, str(baseline_name))
@@ -133,11 +153,19 @@ def compare(  # type: ignore[misc]
         seconds,
         timeout,
         path,
+        steps=steps,
+        keep_others=True,
         fresh=fresh,
         check=check,
         tolerance=tolerance,
         progress=progress,
     )
+    if kept.replaced:
+        print(
+            f"Replaced {kept.file}, as the code, its inputs or the machine have changed; "
+            "another name would keep both.",
+            file=sys.stderr,
+        )
     if kept.error:
         raise kept.error
     results = Comparisons(kept.record | {"reused": kept.reused}, threshold)

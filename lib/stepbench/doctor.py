@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any, NamedTuple
 
-from stepbench import names, sweeping, text
+from stepbench import keeping, names, text
 from stepbench.errors import MeasurementError
 from stepbench.report import tables
 from stepbench.timing import host, machine
@@ -135,7 +135,7 @@ def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
 
 def examine() -> Iterator[Line]:
     """One device of each kind is tested."""
-    found, ceilings = sweeping.provenance()["environment"], machine.Ceilings()
+    found, ceilings = keeping.provenance()["environment"], machine.Ceilings()
     yield from (Line(label, str(words)) for label, words in tables.machine(found).to_numpy())
     if list(found["devices"]) == ["cpu"]:
         with Worker() as worker:

@@ -33,7 +33,8 @@ class MeasurementError(StepbenchError, RuntimeError):
     def __init__(self, status: str, reason: str) -> None:
         super().__init__(status, reason)
         self.status, self.reason = status, reason
-        self.inputs: dict[str, str] = {}  # the files that the workload had read, with their stamps
+        self.died = False  # The process ended, and raised nothing.
+        self.transient = False  # The cause may lie outside the case, so it is never reused.
 
     def __str__(self) -> str:
         return self.reason if self.status == "error" else f"{self.status}: {self.reason}"

@@ -1,21 +1,45 @@
-"""A stored result that is not a case of a sweep, kept and reused by the same rules."""
+"""Storing a result of any kind, and reusing it while it is still true."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepbench import sweeping
-from stepbench.errors import MeasurementError
+from stepbench import __version__
+from stepbench.errors import MeasurementError, StepbenchError
 from stepbench.results import record, reuse, store
-from stepbench.timing import machine
+from stepbench.timing import host, machine
 from stepbench.timing.fingerprint import Fingerprint, own_code
+from stepbench.timing.worker import Worker
+
+PROBES = 3  # One that noise slowed down does not cost a whole measurement.
+
+
+class Request(NamedTuple):
+    """A result that is wanted. Without a `path`, it is only measured."""
+
+    path: Path | None
+    prints: Sequence[Fingerprint]  # of all that decides it, beside stepbench and the machine
+    payloads: Callable[[], Sequence[bytes]]  # its workloads, for the probe
+    seconds: float
+    timeout: float
+    fresh: bool = False
+    steps: int | None = None  # for a series
+    fields: dict[str, Any] | None = None  # what its record holds even after a failure
 
 
 class Kept(NamedTuple):
     record: record.Record
     reused: bool
     error: MeasurementError | None
+    path: Path | None = None  # where it is stored, if it is
+    replaced: bool = False  # whether it took the place of a good result that no longer held
+
+    @property
+    def file(self) -> str | None:
+        return self.path.name if self.path else None
 
 
 def path_for(folder: Path, kind: str, name: str) -> Path:
@@ -23,41 +47,107 @@ def path_for(folder: Path, kind: str, name: str) -> Path:
     return folder.expanduser().absolute() / kind / file
 
 
-def obtain(
-    path: Path | None,
-    depends_on: Any,
-    seconds: float,
-    fresh: bool,
-    produce: Callable[[list[str]], dict[str, Any]],
-) -> Kept:
-    """The record at `path` if it is current; otherwise what `produce(named_files)` measures."""
-    key, named_files = None, []
-    if path:
-        store.refuse_committed(path.parents[1])
-        code = Fingerprint(depends_on)
-        key, named_files = (
-            record.digest([code.digest, own_code(), machine.describe()]),
-            sorted(code.files),
-        )
-    with store.locked(path.parents[1]) if path else nullcontext():
-        old = path and sweeping.stored(path, record.read_kept)
-        if old and not fresh and reuse.is_current(old, str(key), seconds):
-            failed = old["status"] != "ok"
-            return Kept(
-                old, True, MeasurementError(old["status"], old["reason"]) if failed else None
-            )
-        error = None
+def provenance() -> dict[str, Any]:
+    """The fields that say where something was measured."""
+    software = {"stepbench": __version__, "revision": host.revision()}
+    return {"environment": machine.describe() | software}
+
+
+@contextmanager
+def opened(folder: Path | None) -> Iterator[None]:
+    """Hold a run's folder while results are obtained in it."""
+    if folder is None:
+        yield
+        return
+    store.refuse_committed(folder)
+    with store.locked(folder):
+        for kind in record.KINDS:
+            for partial in folder.glob(f"{kind}/.*.partial"):
+                partial.unlink()
+        yield
+
+
+def _stored(path: Path) -> record.Record | None:
+    """The record at `path`. A damaged one is named and set aside, to be measured again."""
+    if not path.exists():
+        return None
+    try:
+        return record.read_any(path)
+    except record.TooNew:
+        raise
+    except record.Damaged as error:
+        print(f"{error}; measuring it again.", file=sys.stderr)
+        with suppress(OSError):
+            path.replace(path.with_suffix(".damaged"))
+        return None
+
+
+def _probe(request: Request) -> reuse.Probe:
+    """No key can cover all that a user's code depends on, so that code is run briefly."""
+
+    def signature(payload: bytes) -> Any:
         try:
-            new = {"status": "ok", **produce(named_files)}
-        except MeasurementError as failure:
-            error = failure
-            new = {"status": error.status, "reason": error.reason, "inputs": error.inputs}
-        stamps = new.pop("inputs")
-        new |= sweeping.provenance() | {"measured_at": sweeping.timestamp(), "seconds": seconds}
-        if path:
-            store.write_json(
-                path,
-                new
-                | {"key": key, "inputs": reuse.remember(stamps), "checksum": record.checksum(new)},
-            )
-    return Kept(new, False, error)
+            with Worker() as worker:
+                return worker.call(
+                    "signature:take",
+                    *(payload, request.seconds, request.steps),
+                    timeout=request.timeout,
+                )
+        except MeasurementError as error:
+            return {"status": error.status}
+
+    users = any(each.users for each in request.prints)
+    return [signature(payload) for payload in request.payloads()] if users else []
+
+
+def _confirmed(old: record.Record, probe: reuse.Probe, request: Request) -> bool:
+    before = old.get("signatures", [])
+    return reuse.same_work(before, probe) and any(
+        reuse.same_times(before, each) and reuse.same_work(before, each)
+        for each in (_probe(request) if again else probe for again in range(PROBES))
+    )
+
+
+def _measure(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
+    error = None
+    try:
+        outcome = {"status": "ok", **produce()}
+    except MeasurementError as failure:
+        error = failure
+        outcome = {"status": error.status, "reason": error.reason, "transient": error.transient}
+    when = {"measured_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")}
+    new = {**(request.fields or {}), **outcome, **provenance(), **when}
+    return Kept(new | {"seconds": request.seconds}, False, error)
+
+
+def obtain(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
+    """The stored record if it is still true, or else what `produce` measures.
+
+    Call it inside `opened`. A failure is stored beside a good record, never over it.
+    """
+    if (path := request.path) is None:
+        return _measure(request, produce)
+    digests = [each.digest for each in request.prints]
+    key = record.digest([digests, own_code(request.prints), machine.describe()])
+    beside = path.with_suffix(record.FAILED)
+    olds = {place: old for place in (beside, path) if (old := _stored(place))}
+    # The probe comes first, so that an edit during the measurement shows next time.
+    probe = _probe(request)
+    for place, old in () if request.fresh else olds.items():
+        if reuse.is_current(old, key, request.seconds) and _confirmed(old, probe, request):
+            failed = old["status"] != "ok"
+            error = MeasurementError(old["status"], old["reason"]) if failed else None
+            return Kept(old, True, error, place)
+
+    kept = _measure(request, produce)
+    good = path in olds and olds[path]["status"] == "ok"
+    place = beside if good and kept.error else path
+    try:
+        store.write_record(place, kept.record | {"key": key, "signatures": probe})
+    except StepbenchError as failure:
+        print(f"The result was not stored: {failure}.", file=sys.stderr)
+        return kept
+    if place == path:
+        beside.unlink(missing_ok=True)
+    asked = request.fresh or (good and (olds[path].get("seconds") or 0) < request.seconds)
+    return kept._replace(path=place, replaced=good and place == path and not asked)

@@ -52,8 +52,9 @@ def _run(args: argparse.Namespace) -> int:
         return 0
     shown = tables.cases(frame)
     print(plain_table(shown.itertuples(index=False), list(shown.columns)))
-    print(f"\nStored in {args.out}")
-    return int(frame.status.isin(["error", "timeout"]).any())
+    unstored = frame.file.isna().sum()
+    print(f"\n{unstored} not stored in {args.out}" if unstored else f"\nStored in {args.out}")
+    return int(unstored > 0 or frame.status.isin(["error", "timeout"]).any())
 
 
 def _report(args: argparse.Namespace) -> int:

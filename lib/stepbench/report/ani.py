@@ -103,11 +103,8 @@ def speedups(steps: Steps) -> Figure | None:
     }
     if not results:
         return None
-    return figures.speedups(
-        {name: result.step for name, result in results.items()},
-        "ANI-1x training: speed-up over the reference AEV with a plain backward()",
-        {name for name, result in results.items() if result.same_results is False},
-    )
+    title = "ANI-1x training: speed-up over the reference AEV with a plain backward()"
+    return figures.candidates(results, title)
 
 
 def _published_gain(target: str) -> str:

@@ -12,13 +12,13 @@ import papermill
 
 from stepbench.errors import InputError
 from stepbench.report import execution, html, studies
-from stepbench.report.run import KINDS, MANIFEST, MEMBERS, Run
+from stepbench.report.run import MANIFEST, MEMBERS, Run
 from stepbench.report.studies import Page
 from stepbench.results import frame, record, store
 from stepbench.timing import machine
 
 INDEX = "index"
-STORED = (*KINDS, "plans")  # what sweeps and notebooks in JupyterLab leave in a folder
+STORED = (*record.KINDS, "plans")  # what sweeps and notebooks in JupyterLab leave in a folder
 
 
 def read_manifest(folder: Path) -> tuple[list[Page], list[str]]:

@@ -7,6 +7,8 @@ from stepbench.results.comparison import Comparison, Comparisons
 def claim(result: Comparison) -> str:
     """What may be said of a candidate, after its name."""
     baseline, spread = result.names[0], f"(speed-up {text.span(result.interval)})"
+    if result.same_results is None:
+        spread = f"{spread[:-1]}; {result.outcome})"
     return {
         "different-results": f"gave different results ({result.check})",
         "inconclusive": f"cannot be told from {baseline} {spread}",
@@ -15,12 +17,14 @@ def claim(result: Comparison) -> str:
 
 
 def between(results: Comparisons, baseline: str, candidate: str) -> Comparison:
-    """One side against another, from the same rounds. If either was wrong, so is this."""
+    """One side against another, from the same rounds. It is no better checked than either."""
     if baseline == results.baseline:
         return results[candidate]
     sides = {name: results.details["sides"][name] for name in (baseline, candidate)}
-    if results[baseline].same_results is False:
-        sides[candidate] = sides[candidate] | {
-            "check": {"same": False, "words": results[baseline].check}
-        }
+    if (
+        not (first := results[baseline]).same_results
+        and results[candidate].same_results is not False
+    ):
+        check = {"same": first.same_results, "words": first.check}
+        sides[candidate] = sides[candidate] | {"check": check}
     return Comparison({**results.details, "sides": sides}, candidate, results[baseline].threshold)

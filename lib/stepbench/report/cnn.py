@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from stepbench import names, text
 from stepbench.report import figures
-from stepbench.results.frame import phases_of
+from stepbench.results.frame import phases_of, with_rate_interval
 
 TWIN = ["device", "model", "mode", "batch", "size", "input"]  # what two precisions must share
 # Separate processes of the same code differ by several percent, which no interval here includes.
@@ -101,15 +101,14 @@ def memory(cases: pd.DataFrame) -> Figure | None:
 
 
 def share_of_peak(cases: pd.DataFrame) -> Figure | None:
-    work = cases.peak_share * cases.median_s
     return figures.dots(
-        cases.assign(share_low=work / cases.high_s, share_high=work / cases.low_s),
+        with_rate_interval(cases, "peak_share"),
         "peak_share",
         title=f"Share of the matrix-product rate: {setting(cases)}",
         axis="% of the rate in the same precision",
         label=text.percent,
         unit=0.01,
-        interval=("share_low", "share_high"),
+        interval=("low", "high"),
         log=False,
         reference=100,
     )

@@ -10,6 +10,7 @@ from stepbench import text
 from stepbench.report import cnn, figures, reproduction
 from stepbench.report.run import Run
 from stepbench.results.difference import WEAKER, difference
+from stepbench.results.frame import with_rate_interval
 
 
 class Member(NamedTuple):
@@ -52,9 +53,8 @@ def throughput(found: list[Member]) -> Figure | None:
     if not parts:
         return None
     cases = cnn.baseline(cnn.arrange(pd.concat(parts)))
-    work = cases.throughput * cases.median_s
     return figures.dots(
-        cases.assign(low=work / cases.high_s, high=work / cases.low_s),
+        with_rate_interval(cases, "throughput"),
         "throughput",
         title=f"Throughput on each device: {cnn.setting(cases)}",
         axis="samples a second (log scale)",

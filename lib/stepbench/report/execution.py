@@ -23,6 +23,8 @@ from stepbench.report.run import MEASURE
 
 KERNEL = "stepbench"
 REPLAY_CELL_TIMEOUT = 600
+# It goes up with each release that shows stored results differently. The first left no number.
+EDITION = 2
 
 
 class NotebookFailed(StepbenchError):
@@ -50,7 +52,8 @@ def kernel_environment(measure: bool) -> Iterator[dict[str, str]]:
 def _tidy(notebook: Any) -> None:
     """Drop what differs between executions or names this machine: times, paths and stderr."""
     notebook.metadata = {
-        "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}
+        "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
+        "stepbench": {"edition": EDITION},
     }
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"

@@ -195,6 +195,13 @@ def speedups(changes: Mapping[str, Change], title: str, wrong: Collection[str] =
     return figure
 
 
+def candidates(results: Mapping[str, Comparison], title: str) -> Figure:
+    """Each candidate's speed-up, labelled with what its check found."""
+    labelled = {f"{name} ({result.outcome})": result for name, result in results.items()}
+    wrong = [label for label, result in labelled.items() if result.same_results is False]
+    return speedups({label: result.step for label, result in labelled.items()}, title, wrong)
+
+
 def comparison(result: Comparison) -> Figure:
     """The step and each phase that is at least 0.5% of it."""
     least = 0.005 * (result.step.baseline or 0)
@@ -206,6 +213,8 @@ def comparison(result: Comparison) -> Figure:
     changes = {"step": result.step, **phases}
     baseline, candidate = result.names
     title = f"Speed-up of {candidate} over {baseline}: {result.verdict}"
+    if result.same_results is not False:
+        title += f"\nOver {result.reach}; {result.outcome}"
     return speedups(changes, title, changes if result.same_results is False else ())
 
 

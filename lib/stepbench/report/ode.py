@@ -52,8 +52,7 @@ def gains(steps: Steps, change: str) -> Figure | None:
     }[change]
     if not (pairs := pairs_of(steps, change)):
         return None
-    wrong = {name for name, result in pairs.items() if result.same_results is False}
-    return figures.speedups({name: result.step for name, result in pairs.items()}, title, wrong)
+    return figures.candidates(pairs, title)
 
 
 def batch_finding(steps: Steps) -> str:

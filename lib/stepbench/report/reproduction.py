@@ -27,7 +27,8 @@ def by_gain(result: Comparison | None, gain: float, what: str) -> tuple[str, str
     if result is None:
         return OPEN, f"{what} was not measured in this run", ""
     if not result.same_results:
-        return NO, f"{what} was not shown to give the same results", ""
+        word = OPEN if result.same_results is None else NO
+        return word, f"{what} was not shown to give the same results", ""
     needed, figure = 1 + (gain - 1) / 2, text.ratio(result.speedup)
     where = result.details["sides"][result.names[1]]["device"]
     said = f"{what} gives {figure} on {'the CPU' if where == 'cpu' else where}"

@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from stepbench import comparing, keeping, sweeping, text
+from stepbench.errors import StepbenchError
 from stepbench.results import frame, record, store
 from stepbench.results.comparison import Comparisons
+from stepbench.results.record import KINDS
 from stepbench.timing import machine
+from stepbench.timing.fingerprint import Fingerprint
 from stepbench.timing.measurement import Build, limits, resolve
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker
@@ -18,7 +21,6 @@ from stepbench.timing.worker import Worker
 MANIFEST = "run.json"
 MEMBERS = "runs"  # the folder of a joined report's runs
 MEASURE = "STEPBENCH_MEASURE"  # set by `stepbench report` for the notebooks that it executes
-KINDS = ("results", "comparisons", "series")
 
 
 class Entry(NamedTuple):
@@ -81,7 +83,7 @@ class Run:
             kept = comparing.obtain(
                 sides, seconds, timeout, path, fresh=self.fresh, check=check, progress=part
             )
-            self._note(part, "comparisons", [(path.name, kept.reused)])
+            self._note(part, "comparisons", [(kept.file, kept.reused)])
         return self.comparison(part)
 
     def follow(
@@ -92,19 +94,22 @@ class Run:
         `wait=False` leaves the device unsynchronised, which gives wrong times on purpose.
         """
 
-        def produce(named_files: list[str]) -> Any:
-            payload, limit = pack(build, resolve(build, {})), limits(1, timeout)[1]
+        def produce() -> Any:
             with sweeping.progress_bar(True, part, [None]) as bar, Worker() as worker:
-                measured = worker.call(
-                    "case:follow", payload, steps, wait, named_files, timeout=limit
-                )
+                measured = worker.call("case:follow", payload, steps, wait, timeout=limit)
                 bar.update()
             return measured
 
         if not self.replay:
-            path = keeping.path_for(self.folder, "series", part)
-            kept = keeping.obtain(path, [build, steps, wait], 0, self.fresh, produce)
-            self._note(part, "series", [(path.name, kept.reused)])
+            payload, limit = pack(build, resolve(build, {})), limits(1, timeout)[1]
+            path, prints = (
+                keeping.path_for(self.folder, "series", part),
+                [Fingerprint(build, steps, wait)],
+            )
+            request = keeping.Request(path, prints, lambda: [payload], 0, limit, self.fresh, steps)
+            with keeping.opened(self.folder):
+                kept = keeping.obtain(request, produce)
+            self._note(part, "series", [(kept.file, kept.reused)])
         return self.series(part)
 
     def compute(
@@ -194,8 +199,10 @@ class Run:
     def _plan(self, part: str) -> Path:
         return self.folder / "plans" / f"{record.slug(part)}.json"
 
-    def _note(self, part: str, kind: str, files: Iterable[tuple[str, bool]]) -> None:
+    def _note(self, part: str, kind: str, files: Iterable[tuple[str | None, bool]]) -> None:
         listed = [{"file": file, "reused": bool(reused)} for file, reused in files]
+        if not all(isinstance(each["file"], str) for each in listed):  # A page shows only records.
+            raise StepbenchError(f"{part} was not stored; free some space and run again to resume")
         store.write_json(self._plan(part), {"part": part, "kind": kind, "records": listed})
 
     def _part(self, part: str) -> list[Entry]:
@@ -217,7 +224,7 @@ class Run:
     def _read(self, entry: Entry) -> record.Record:
         path = self.folder / entry.kind / entry.file
         try:
-            return record.read(path) if entry.kind == "results" else record.read_kept(path)
+            return record.read_any(path)
         except record.Damaged as error:  # It shows as a failure, and does not hide the others.
             reason = str(error).replace(str(path), f"{entry.kind}/{entry.file}")
             blank = {"workload": "?", "params": {}, "environment": {}}

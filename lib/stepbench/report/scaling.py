@@ -11,7 +11,7 @@ from stepbench import text
 from stepbench.profiles import Profile
 from stepbench.report import figures, published
 from stepbench.report.run import Run
-from stepbench.results.frame import PHASE
+from stepbench.results.frame import PHASE, with_rate_interval
 
 NEAR = 0.9  # of the best throughput
 COLOURS = [figures.BLUE, figures.ORANGE, figures.GREEN, figures.PINK, figures.BLACK, figures.SKY]
@@ -60,12 +60,10 @@ def by_batch(cases: pd.DataFrame) -> Figure | None:
                     at.batch, unit * at[column], "o", color=colour, markersize=11, fillstyle="none"
                 )
                 if column != "peak_memory":
-                    ends = (
-                        unit
-                        * part[column]
-                        * (end / part.median_s) ** (1 if column == "median_s" else -1)
-                        for end in (part.low_s, part.high_s)
-                    )
+                    ends = unit * part.low_s, unit * part.high_s
+                    if column == "throughput":
+                        rates = with_rate_interval(part, column)
+                        ends = rates.low, rates.high
                     axes.vlines(batches, *ends, color=colour, linewidth=1)
             axes.set(title=name, xlabel="batch", xscale="log", yscale="log")
             ticks = sorted({int(batch) for batch in cases.batch})

@@ -117,7 +117,9 @@ def step_split(whole: Comparisons | None) -> Figure | None:
     labels = [f"{name} (batch {batch})" for name, batch in rows.batch.items()]
     phases = rows.drop(columns=["step", "batch"]).rename(columns=PHASE.format)
     title = "Where the step goes, here and in SINGA's ResNet-50"
-    return figures.phase_shares(phases.assign(label=labels, status="ok"), title=title, panel=None)
+    wrong = [f"here, {name}" for name, c in (whole or {}).items() if c.same_results is False]
+    status = ["different-results" if name in wrong else "ok" for name in rows.index]
+    return figures.phase_shares(phases.assign(label=labels, status=status), title=title, panel=None)
 
 
 def amdahl(share: float, speedup: float) -> float:

@@ -1,6 +1,7 @@
 """`validate`: replay a run's executed notebooks under nbval, with nothing sanitised."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib import import_module
@@ -32,11 +33,26 @@ def _faults(folder: Path, notebooks: list[Path]) -> list[str]:
     return faults
 
 
-def _replay(notebooks: list[Path]) -> bool:
+def _outdated(path: Path) -> bool:
+    """Whether an earlier release wrote this page."""
+    edition = nbformat.read(path, as_version=4).metadata.get("stepbench", {}).get("edition", 1)
+    return edition in range(1, execution.EDITION)
+
+
+def _unaltered(folder: Path) -> bool:
+    """Whether the records still have the checksum that the summary showed for them."""
+    cells = nbformat.read(folder / f"{building.INDEX}.ipynb", as_version=4).cells
+    outputs = (output for cell in cells for output in cell.get("outputs", ()))
+    shown = " ".join(output.get("data", {}).get("text/plain", "") for output in outputs)
+    return all(run.checksum() in shown for run in Run(folder).members().values() or [Run(folder)])
+
+
+def _replay(notebooks: list[Path]) -> tuple[list[str] | None, str]:
+    """The notebooks whose outputs differ now, or None if one fails to run; and nbval's words."""
     import_module("matplotlib.font_manager")  # Its first import can print, which would fail a cell.
     options = ["--nbval", f"--nbval-kernel-name={execution.KERNEL}", "-q", "-p", "no:cacheprovider"]
     options += [f"--nbval-cell-timeout={execution.REPLAY_CELL_TIMEOUT}", "--noconftest"]
-    options += ["-c", os.devnull, "--rootdir=.", "--disable-warnings"]
+    options += ["-c", os.devnull, "--rootdir=.", "--disable-warnings", "-rf"]
     with execution.kernel_environment(measure=False) as variables:
         done = subprocess.run(
             [sys.executable, "-P", "-m", "pytest", *options, *(path.name for path in notebooks)],
@@ -46,10 +62,35 @@ def _replay(notebooks: list[Path]) -> bool:
             text=True,
             check=False,
         )
-    if done.returncode:
-        lines = (done.stdout + done.stderr).splitlines()
-        print("\n".join(line[:200] for line in lines[:60]), file=sys.stderr)
-    return done.returncode == 0
+    said = done.stdout + done.stderr
+    differing = sorted(set(re.findall(r"^FAILED (.+?)\.ipynb::", said, re.MULTILINE)))
+    broken = done.returncode and (
+        not differing or re.search("Cell execution caused|Timeout of", said)
+    )
+    return None if broken else differing, "\n".join(line[:200] for line in said.splitlines()[:60])
+
+
+def _judge(folder: Path, notebooks: list[Path]) -> list[str]:
+    """The faults in a replay. An earlier release's page may differ, if its records do not."""
+    differing, said = _replay(notebooks)
+    if differing == []:
+        return []
+    if (
+        differing
+        and all(_outdated(folder / f"{n}.ipynb") for n in differing)
+        and _unaltered(folder)
+    ):
+        print(
+            f"{folder}: its stored samples are unaltered, by their checksum. An earlier release "
+            f"wrote {text.listed(differing)}, which would read differently after later "
+            "corrections, so that text is not confirmed; `make render` brings it up to date"
+        )
+        return []
+    print(said, file=sys.stderr)
+    return [
+        "the notebooks do not follow from the stored results. If only stepbench or its "
+        "libraries have changed, `make render` brings the report up to date"
+    ]
 
 
 def _skipped(folder: Path, page: Page) -> str | None:
@@ -59,7 +100,7 @@ def _skipped(folder: Path, page: Page) -> str | None:
 
 
 def validate(path: Path) -> bool:
-    """Whether every run at or directly under `path` replays to the very same outputs."""
+    """Whether every run at or directly under `path` follows from its stored results."""
     runs = (
         [path]
         if (path / MANIFEST).exists()
@@ -75,12 +116,7 @@ def validate(path: Path) -> bool:
             print(f"{folder}: {why}")
         names = [page.name for page in pages if not page.failure and page.name not in skipped]
         notebooks = [folder / f"{name}.ipynb" for name in (*names, building.INDEX)]
-        faults = _faults(folder, notebooks)
-        if not faults and not _replay(notebooks):
-            faults = [
-                "the notebooks do not follow from the stored results. If only stepbench or its "
-                "libraries have changed, `make render` brings the report up to date"
-            ]
+        faults = _faults(folder, notebooks) or _judge(folder, notebooks)
         faults += [f"{page.title} did not finish: {page.failure}" for page in pages if page.failure]
         for fault in faults:
             print(f"{folder}: NOT VALID: {fault}", file=sys.stderr)

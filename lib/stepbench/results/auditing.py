@@ -78,9 +78,10 @@ def not_positive(case: Case) -> Iterator[Fault]:
 def rate(case: Case) -> Iterator[Fault]:
     if not _known(case.flops):
         return
-    achieved = case.flops / case.seconds
+    seconds = case.loop_s if _known(case.loop_s) else case.seconds  # FLOPs are a loop's mean.
+    achieved = case.flops / seconds
     cards = _cards(case)
-    words = f"{_name(case)} in {text.seconds(case.seconds)} is {text.flop_rate(achieved)}"
+    words = f"{_name(case)} in {text.seconds(seconds)} is {text.flop_rate(achieved)}"
     if achieved > cards * NO_DEVICE_REACHES.get(case.precision, 2e16):
         yield Fault(WRONG, math.inf, f"{words}, which no device reaches", (case,))
         return
@@ -222,7 +223,17 @@ def _cases(table: pd.DataFrame) -> list[Case]:
     table = table.reindex(columns=table.columns.union([*frame.table([]), "size", "variant"], False))
     table = table[table.status.isna() | (table.status == "ok")]
     split, own = frame.phases_of(table), table[frame.parameters(table)].drop(columns="size")
-    wanted = [*SETTING, "model", "variant", "median_s", "mean_s", "samples", "flops", "ops"]
+    wanted = [
+        *SETTING,
+        "model",
+        "variant",
+        "median_s",
+        "mean_s",
+        "loop_s",
+        "samples",
+        "flops",
+        "ops",
+    ]
     cases = table[[*wanted, "dtype", "matmul_flops_per_s"]].assign(
         seconds=frame.seconds_of(table),
         family=[names.family(str(model)) for model in table.model],

@@ -1,71 +1,35 @@
-"""What the rounds of a comparison show: ratios, intervals and a verdict."""
+"""A comparison as its user sees it: the verdict, how far it reaches, and its tables."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
 
 from stepbench import text
-from stepbench.timing import stats
+from stepbench.results import estimates
+from stepbench.results.estimates import Change as Change
+from stepbench.results.estimates import verdict as verdict
+from stepbench.timing import loops, stats
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HEADER = ("speed-up", "95% interval", "verdict")
+OUTCOMES = {True: "same results", False: "different results", None: "results unchecked"}
 
 
-def verdict(speedup: float, interval: tuple[float, float], threshold: float) -> str:
-    low, high = interval
-    if low > 1 and speedup > 1 + threshold:
-        return "faster"
-    if high < 1 and speedup < 1 / (1 + threshold):
-        return "slower"
-    return "same" if 1 / (1 + threshold) <= low and high <= 1 + threshold else "inconclusive"
-
-
-@dataclass(frozen=True)
-class Change:
-    """One quantity on both sides. `ratio` is the baseline's over the candidate's."""
-
-    baseline: float | None
-    candidate: float | None
-    ratio: float = math.nan
-    interval: tuple[float, float] = (math.nan, math.nan)
-    verdict: str | None = None
-
-
-def _change(
-    ours: Sequence[float | None], theirs: Sequence[float | None], threshold: float
-) -> Change:
-    """From each round's value on the two sides."""
-    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a and b]
-    if len(pairs) < len(ours):
-        known = ([value for value in side if value is not None] for side in (ours, theirs))
-        base, other = (median(values) if values else None for values in known)
-        return Change(base, other)
-    centre, half = stats.trimmed_interval([math.log(a / b) for a, b in pairs])
-    ratio, interval = math.exp(centre), (math.exp(centre - half), math.exp(centre + half))
-    # The candidate's value follows from the ratio, so that the two cannot contradict it.
-    level = median(a for a, _ in pairs)
-    return Change(level, level / ratio, ratio, interval, verdict(ratio, interval, threshold))
-
-
-def step_times(
-    round_: Mapping[str, Any], names: tuple[str, str], together: bool
-) -> tuple[float, float]:
-    """A round's step time for each side. Neighbouring bursts met the same noise, and pair up."""
-    ours, theirs = ([median(burst) for burst in round_[name]["bursts"]] for name in names)
-    if not together:
-        return median(ours), median(theirs)
-    ratio = math.exp(median(math.log(a / b) for a, b in zip(ours, theirs, strict=True)))
-    level = median(ours)
-    return level, level / ratio
+def not_compared_in_format_1(words: str) -> bool:
+    """Format 1 said "same" as long as anything agreed, even with no update compared."""
+    return bool(
+        re.search(r"unchecked: (parameter updates|gradients) from step 1,|the sizes of", words)
+    )
 
 
 class Comparison:
     """A candidate against the baseline. `speedup` is the baseline's time over the candidate's.
 
+    The times are those of a mean step in a plain loop, from the first of `steps` to the last.
     `step`, `memory` and each of `phases` is a `Change`. `check` says how the results were
     compared, and `details` is the stored record.
     """
@@ -73,34 +37,50 @@ class Comparison:
     def __init__(self, details: Mapping[str, Any], name: str, threshold: float) -> None:
         self.details, self.threshold = details, threshold
         self.names = names = (next(iter(details["sides"])), name)
-        rounds = details["rounds"]
-        times = [step_times(each, names, details["together"]) for each in rounds]
+        covers, rounds = details.get("covers"), details["rounds"]
+        self.steps: tuple[int, int] | None = covers and tuple(covers)
+        times = estimates.round_times(details, names)
         self.round_speedups = [a / b for a, b in times]
-        self.step = _change([a for a, _ in times], [b for _, b in times], threshold)
-        self.speedup, self.interval = self.step.ratio, self.step.interval
-
-        def spent(phase: str, side: int) -> list[float | None]:
-            shares = (each[names[side]]["shares"].get(phase) for each in rounds)
-            return [s and s * pair[side] for s, pair in zip(shares, times, strict=True)]
-
-        phases = dict.fromkeys(p for each in rounds for side in names for p in each[side]["shares"])
-        self.phases = {
-            phase: _change(spent(phase, 0), spent(phase, 1), threshold)
-            for phase in sorted(phases, key="other".__eq__)
+        self.step = estimates.change([a for a, _ in times], [b for _, b in times], threshold)
+        self._profiles = {side: estimates.profile(details, side) for side in names}
+        self._lone = {
+            s: lone for s, p in self._profiles.items() if p and (lone := loops.lone_step(p))
         }
+        self._needs_steps = False
+        if self._lone and not details["reach_chosen"]:
+            # In a longer loop, a step that was seen once may never come again, or twice as often.
+            a, b = (self._lone.get(side, (0, 0.0))[1] for side in names)
+            ratios = [self.step.ratio * (1 + sign * a) / (1 + sign * b) for sign in (-1, 1)]
+            before, self.step = self.step, estimates.widened(self.step, ratios, threshold)
+            self._needs_steps = before.verdict != self.step.verdict
+        self.speedup, self.interval = self.step.ratio, self.step.interval
+        self.phases = estimates.phases(details, names, self.step, threshold)
+
         ours, theirs = ([each[side]["peak_memory"] for each in rounds] for side in names)
-        self.memory = _change(ours, theirs, threshold)
+        self.memory = estimates.change(ours, theirs, threshold)
         if len({rounds[0][side]["memory_kind"] for side in names}) > 1:
             self.memory = Change(self.memory.baseline, self.memory.candidate)
 
         check = details["sides"][name]["check"]
         self.same_results: bool | None = check["same"]
         self.check: str = check["words"]
-        broken = [side for side in names if any(each[side]["nan"] for each in rounds)]
-        if broken and self.same_results is not False and name not in details["unchecked"]:
+        if details.get("format") == 1 and check["same"] and not_compared_in_format_1(self.check):
+            self.same_results = None
+        timed_nan = details.get("nan") or [s for s in names if any(r[s]["nan"] for r in rounds)]
+        self._nan = [side for side in names if side in timed_nan]
+        if (
+            len(self._nan) == 1
+            and self.same_results is not False
+            and name not in details["unchecked"]
+        ):
             self.same_results = False
-            self.check = f"{text.listed(broken)} returned NaN while being timed"
+            self.check = f"{self._nan[0]} returned NaN while being timed"
         self.verdict = "different-results" if self.same_results is False else str(self.step.verdict)
+
+    @property
+    def outcome(self) -> str:
+        """What the check found, in two words."""
+        return OUTCOMES[self.same_results]
 
     @property
     def seconds_needed(self) -> float | None:
@@ -111,28 +91,64 @@ class Comparison:
         # The half-width must fall below the effect, or fit between it and the threshold.
         room = effect if effect > margin else max(margin - effect, margin / 4)
         half = math.log(self.interval[1] / self.speedup)
-        timed = (
-            sum(burst)
-            for each in self.details["rounds"]
-            for side in each.values()
-            for burst in side["bursts"]
-        )
+        timed = (sum(loops.times_of(s)) for each in self.details["rounds"] for s in each.values())
         needed = max(self.details["seconds"], sum(timed)) * max(2, 1.5 * (half / room) ** 2)
         return float(f"{needed:.2g}")
 
     @property
+    def reach(self) -> str:
+        """The steps that the verdict covers, in words."""
+        return "steps {:,} to {:,}".format(*self.steps) if self.steps else "a typical early step"
+
+    @property
     def summary(self) -> str:
-        """The verdict in a sentence."""
+        """The verdict and the outcome of the check, in two or three sentences."""
         baseline, candidate = self.names
-        spread = f"speed-up {text.ratio(self.speedup)}, 95% interval {text.span(self.interval)}"
         if self.verdict == "different-results":
             return f"{candidate} does not compute what {baseline} does, so its time says nothing."
+        spread = f"speed-up {text.ratio(self.speedup)}, 95% interval {text.span(self.interval)}"
+        scope = f"over {self.reach} ({spread})."
+        more = f"about seconds={self.seconds_needed or 0:g}"
+        if self._needs_steps and self.steps:
+            more = f"steps={4 * self.steps[1]} or more"
         claim = {
-            "same": f"{candidate} is within {100 * self.threshold:g}% of {baseline} ({spread}).",
-            "inconclusive": f"{candidate} cannot be told from {baseline} yet ({spread}). "
-            f"Run it for about seconds={self.seconds_needed or 0:g} to settle it.",
-        }.get(self.verdict, f"{candidate} is {text.gain(self.speedup)} than {baseline} ({spread}).")
-        return claim if self.same_results else f"{claim} The results are unchecked."
+            "same": f"{candidate} is within {100 * self.threshold:g}% of {baseline} {scope}",
+            "inconclusive": f"{candidate} cannot be told from {baseline} yet {scope} "
+            f"Run it for {more} to settle it.",
+        }.get(self.verdict, f"{candidate} is {text.gain(self.speedup)} than {baseline} {scope}")
+        return f"{claim} The results are {'the same' if self.same_results else 'unchecked'}."
+
+    @property
+    def cautions(self) -> list[str]:
+        """What a reader should know before acting on the verdict."""
+        details = self.details
+        found = [note for side in self.names for note in details["sides"][side].get("notes", ())]
+        found += details.get("notes", ())
+        if len(self._nan) == 2:
+            found.append("both sides ended in NaN while being timed; lower the learning rate")
+        first, last = self.steps or (1, loops.REACH)
+        if last < loops.REACH / 2 and not details["reach_chosen"]:
+            found.append(
+                f"only {last} steps were run, so a cost that comes later is left out; "
+                f"steps={loops.REACH} reaches further"
+            )
+        found += [
+            f"step {first + place:,} alone adds {share:.0%} of {side}'s time, and more steps "
+            "would show how often that comes"
+            for side, (place, share) in self._lone.items()
+        ]
+        found += [
+            f"{side}'s step time {'rose' if drift > 0 else 'fell'} {abs(drift):.0%} over these "
+            "steps, so a longer loop would differ"
+            for side, profile in self._profiles.items()
+            if abs(drift := stats.drift(profile)) > 0.1
+        ]
+        if not self.steps and abs(math.log((mean := self._mean_speedup()) / self.speedup)) > 0.15:
+            found.append(
+                f"by mean step time the speed-up is {text.ratio(mean)}; some steps "
+                f"are much slower than the median"
+            )
+        return list(dict.fromkeys(found))
 
     def _rows(self) -> list[tuple[str, ...]]:
         def row(name: str, change: Change, form: Any = text.seconds) -> tuple[str, ...]:
@@ -153,7 +169,7 @@ class Comparison:
 
     def _mean_speedup(self) -> float:
         def mean(side: Mapping[str, Any]) -> float:
-            return fmean(seconds for burst in side["bursts"] for seconds in burst)
+            return fmean(loops.times_of(side))
 
         return median(
             mean(r[self.names[0]]) / mean(r[self.names[1]]) for r in self.details["rounds"]
@@ -162,11 +178,13 @@ class Comparison:
     def _notes(self) -> list[str]:
         details = self.details
         ours, theirs = (details["sides"][name] for name in self.names)
-        how = (
-            "interleaved"
-            if details["together"]
-            else "one side at a time, as they do not fit together"
-        )
+        how = "interleaved" if details["together"] else "one side at a time"
+        count = len(details["rounds"])
+        method = f"{count} rounds in fresh processes, {how}"
+        if not details.get("even", True):
+            method = f"{count} passes over {self.reach} in fresh processes, {how}"
+        elif self.steps:
+            method += f", as a plain loop showed {self.reach} to be even"
         hardware = dict.fromkeys(
             f"{side['device_name']} ({side['device']}), "
             f"{text.count(side['flags']['threads'], 'thread')}"
@@ -177,7 +195,7 @@ class Comparison:
         )
         notes = [
             f"Check: {self.check.rstrip('.')}{'' if self.check.endswith('?') else '.'}",
-            f"Method: {len(details['rounds'])} rounds in fresh processes, {how}.",
+            f"Method: {method}.",
             f"Hardware: {' against '.join(hardware)}; {versions}.",
         ]
         flags = [
@@ -188,17 +206,11 @@ class Comparison:
         if inherited := ours.get("inherited"):
             settings = ", ".join(f"{name} {value}" for name, value in inherited.items())
             notes.append(f"Both sides started with the calling process's {settings}.")
-        cautions = (note for side in (ours, theirs) for note in side.get("notes", ()))
-        notes += [f"Caution: {note}." for note in dict.fromkeys(cautions)]
+        notes += [f"Caution: {note}." for note in self.cautions]
         if details.get("reused"):
             notes.append(f"Reused from {text.moment(details['measured_at'])}.")
         if flags:
             notes.append(f"Settings that differ: {', '.join(flags)}.")
-        if abs(math.log((mean := self._mean_speedup()) / self.speedup)) > 0.15:
-            notes.append(
-                f"Caution: by mean step time the speed-up is {text.ratio(mean)}; some steps "
-                f"are much slower than the median."
-            )
         return notes
 
     def to_markdown(self) -> str:
@@ -240,11 +252,15 @@ class Comparisons(dict[str, Comparison]):
                 text.ratio(c.speedup),
                 text.span(c.interval),
                 c.verdict,
-                c.check,
+                c.reach,
+                f"{c.outcome}: {c.check.removeprefix('unchecked: ')}",
             )
             for name, c in self.items()
         ]
-        return rows, ("candidate", self.baseline, "its step", *HEADER, "check")
+        header = ("candidate", self.baseline, "its step", *HEADER, "over", "check")
+        if not any(cautions := ["; ".join(c.cautions) for c in self.values()]):
+            return rows, header
+        return [(*row, own) for row, own in zip(rows, cautions, strict=True)], (*header, "caution")
 
     def to_markdown(self) -> str:
         return "\n".join(
@@ -257,11 +273,7 @@ class Comparisons(dict[str, Comparison]):
     def plot(self, title: str | None = None) -> "Figure":
         from stepbench.report import figures
 
-        return figures.speedups(
-            {name: c.step for name, c in self.items()},
-            title or f"Speed-up over {self.baseline}",
-            {name for name, c in self.items() if c.same_results is False},
-        )
+        return figures.candidates(self, title or f"Speed-up over {self.baseline}")
 
     def __repr__(self) -> str:
         return text.plain_table(*self._table())

@@ -10,13 +10,15 @@ import pandas as pd
 
 from stepbench.results import catalogue, record
 from stepbench.timing import stats
-from stepbench.timing.measurement import cautions, derived
+from stepbench.timing.measurement import cautions, derived, loop_time
 
 # A parameter with one of these names fills that column.
 IDENTITY = ("workload", "model", "mode", "precision", "batch", "workers", "device")
+LOOP = ("loop_s", "loop_low_s", "loop_high_s")
 WHOLE = ("n", "ops")
 REAL = (
     *("median_s", "low_s", "high_s", "mean_s", "first_step_s", "throughput", "peak_memory"),
+    *LOOP,
     *("flops", "flops_per_s", "matmul_flops_per_s", "peak_share", "load"),
 )
 OUTCOME = (
@@ -81,6 +83,13 @@ def seconds_of(frame: pd.DataFrame) -> pd.Series:
     return frame.median_s.fillna(frame.mean_s)
 
 
+def with_rate_interval(frame: pd.DataFrame, rate: str) -> pd.DataFrame:
+    """With the bounds of that rate as `low` and `high`. Without `loop_s`, it is the median's."""
+    work = frame[rate] * frame.loop_s.fillna(frame.median_s)
+    slow, quick = frame.loop_high_s.fillna(frame.high_s), frame.loop_low_s.fillna(frame.low_s)
+    return frame.assign(low=work / slow, high=work / quick)
+
+
 def row(case: record.Record, path: Path | None) -> dict[str, Any]:
     copied = ("workload", "device", "device_name", "status", "reason", "measured_at", "load")
     cells: dict[str, Any] = {name: case.get(name) for name in copied}
@@ -95,17 +104,22 @@ def row(case: record.Record, path: Path | None) -> dict[str, Any]:
         copied_ok = ("ops", "first_step_s", "peak_memory", "memory_kind", "flops", "dtype")
         cells |= {name: case.get(name) for name in (*copied_ok, "matmul_flops_per_s")}
         cells |= _statistics(case["samples"])
-        middle, interval = cells["median_s"], (cells["low_s"], cells["high_s"])
+        cells |= dict(zip(LOOP, loop_time(case) or (), strict=False))
+        seconds, interval = (
+            cells.get("loop_s", cells["median_s"]),
+            (cells["low_s"], cells["high_s"]),
+        )
         cells |= {
             "threads": (case.get("flags") or {}).get("threads"),
             "cautions": "; ".join(cautions(case, interval)) or None,
         }
         cells |= {PHASE.format(name): s for name, s in (case.get("phases") or {}).items()}
         cells |= derived(case)
-        if type(batch := case.get("items") or case["params"].get("batch")) is int:
-            cells["throughput"] = batch / middle
+        batch = case["params"].get("batch")
+        if type(items := case.get("items") or (type(batch) is int and batch)) in (int, float):
+            cells["throughput"] = items / seconds
         if cells["flops"]:
-            cells["flops_per_s"] = cells["flops"] / middle
+            cells["flops_per_s"] = cells["flops"] / seconds
             if cells["matmul_flops_per_s"]:
                 cells["peak_share"] = cells["flops_per_s"] / cells["matmul_flops_per_s"]
     return cells | {column_for(name): _hashable(value) for name, value in case["params"].items()}

@@ -80,7 +80,10 @@ def gather(batches: Mapping[Path, int | None]) -> pd.DataFrame:
     for file in files:
         try:
             if file.suffix.lower() not in (".csv", ".xlsx", ".xls", ".ods"):
-                rows.append(frame.row(record.read(file), file))
+                case = record.read(file)
+                if file.with_suffix(record.FAILED).exists():
+                    case["notes"] = [*(case.get("notes") or ()), "a later attempt at it failed"]
+                rows.append(frame.row(case, file))
             elif file.suffix.lower() == ".csv" and (found := foreign.read(file)):
                 others[file] = found
             else:

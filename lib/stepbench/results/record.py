@@ -14,6 +14,9 @@ from stepbench.errors import InputError
 from stepbench.timing.measurement import derived
 
 FORMAT = 1
+KEPT_FORMAT = 2  # of comparisons and series, which the first release would misread
+KINDS = ("results", "comparisons", "series")
+FAILED = ".failed"  # in place of .json, for a failure that is stored beside a good record
 STATUSES = ("ok", "oom", "timeout", "unsupported", "error")
 MOST_BYTES = 64 * 2**20
 
@@ -23,8 +26,9 @@ NUMBER = (int, float)
 REQUIRED: dict[str, Any] = {"workload": str, "params": dict, "status": str, "environment": dict}
 OPTIONAL: dict[str, Any] = {
     **dict.fromkeys(("reason", "device", "device_name", "dtype", "measured_at"), str),
-    **dict.fromkeys(("phases", "mean_phases", "flags", "counters"), dict),
-    "notes": list,
+    **dict.fromkeys(("phases", "mean_phases", "loop_phases", "flags", "counters"), dict),
+    **dict.fromkeys(("notes", "free_samples", "signatures"), list),
+    "period": int,
     **dict.fromkeys(("flops", "ops", "peak_memory", "matmul_flops_per_s"), NUMBER),
     **dict.fromkeys(("first_step_s", "seconds", "load"), NUMBER),
 }
@@ -65,7 +69,7 @@ def slug(*words: object) -> str:
     return re.sub(r"[^a-z0-9_]+", "-", " ".join(map(str, words)).lower())[:80].strip("-") or "case"
 
 
-def read_json(path: Path) -> Record:
+def read_json(path: Path, newest: int = FORMAT) -> Record:
     """Any of a run's JSON files, with its format checked."""
     try:
         if path.stat().st_size > MOST_BYTES:
@@ -79,7 +83,7 @@ def read_json(path: Path) -> Record:
         raise Damaged(f"{path} cannot be read: {error.strerror}") from None
     if not isinstance(content, dict) or type(content.get("format")) is not int:
         raise Damaged(f"{path} is not a stepbench record: it has no format number")
-    if content["format"] > FORMAT:
+    if content["format"] > newest:
         raise TooNew(f"{path} has format {content['format']}; upgrade stepbench to read it")
     return content
 
@@ -93,15 +97,23 @@ def read(path: Path) -> Record:
 
 def read_kept(path: Path) -> Record:
     """A comparison or a series of steps. Its checksum shows that it is as it was written."""
-    record = read_json(path)
+    record = read_json(path, KEPT_FORMAT)
     if record.get("checksum") != checksum(record):
         raise Damaged(f"{path} is damaged: it does not match its checksum")
     return record
 
 
+def read_any(path: Path) -> Record:
+    """A record of the kind that its folder holds."""
+    return read(path) if path.parent.name == "results" else read_kept(path)
+
+
 def checksum(record: Mapping[str, Any]) -> str:
-    """Over the measured numbers alone, so that a machine's description can be corrected."""
-    return digest([record.get(name) for name in ("status", "rounds", "steps")])[:16]
+    """Over all but the machine's description, which may need correcting."""
+    if record.get("format", 1) == 1:  # It covered the measured numbers alone.
+        return digest([record.get(name) for name in ("status", "rounds", "steps")])[:16]
+    covered = {k: v for k, v in record.items() if k not in ("format", "checksum", "environment")}
+    return digest([covered, list(record.get("sides") or ())])[:16]  # The first is the baseline.
 
 
 def _numbers(values: Any) -> bool:
@@ -121,9 +133,11 @@ def _fault(record: Mapping[str, Any]) -> str | None:
     if not isinstance(record["environment"].get("versions", {}), dict):
         return "its versions are not a table"
     if record["status"] == "ok":
-        samples = record.get("samples")
-        if not (isinstance(samples, list) and samples and _numbers(samples) and min(samples) > 0):
-            return "its samples are not all positive numbers"
+        for times in (record.get("samples"), record.get("free_samples") or [1]):
+            if not (isinstance(times, list) and times and _numbers(times) and min(times) > 0):
+                return "its samples are not all positive numbers"
+        if (record.get("period") or 1) < 1:
+            return "its period is not a number of steps"
         if not _numbers((record.get("phases") or {}).values()):
             return "its phases are not all numbers"
         try:

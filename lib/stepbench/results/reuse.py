@@ -1,49 +1,45 @@
-"""Whether a stored case may stand in for a new measurement."""
+"""Whether a stored result may stand in for a new measurement."""
 
-import json
-import os
-import sys
-from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from stepbench import places
-from stepbench.errors import StepbenchError
-from stepbench.results import record, store
-from stepbench.timing import inputs
+import numpy as np
+
+from stepbench.results import record
 
 TRIED_AGAIN = ("error", "timeout")
+# How far two probes' times may differ. One process can be that much slower than the next.
+TYPICAL, MEAN, SLACK_S = 1.2, 1.35, 50e-6
 
-
-def _listing(digest: str) -> Path:
-    """A record is shared, so the paths of its inputs stay in the user's cache."""
-    return places.cache() / "inputs" / f"{record.slug(digest)}.json"
-
-
-def _digest(stamps: Mapping[str, str]) -> str:
-    """From another folder or import path, the same names would lead to other files."""
-    return record.digest([stamps, os.getcwd(), list(map(str, sys.path))])
-
-
-def remember(stamps: Mapping[str, str]) -> str | None:
-    """Keep a case's input files and their stamps; returns what its record should hold."""
-    if not stamps:
-        return None
-    digest = _digest(stamps)
-    with suppress(StepbenchError):  # Without the listing, the case is measured again next time.
-        store.write(_listing(digest), json.dumps(stamps))
-    return digest
+Probe = Sequence[Mapping[str, Any]]  # for each workload, its signature or how it failed
 
 
 def is_current(stored: record.Record, key: str, seconds: float) -> bool:
-    if stored.get("key") != key or stored["status"] in TRIED_AGAIN:
-        return False
-    if (stored.get("seconds") or 0) < seconds:
-        return False
-    if stored.get("inputs") is None:
-        return True
-    try:
-        stamps = json.loads(_listing(stored["inputs"]).read_bytes())
-    except (OSError, ValueError):
-        return False
-    return bool(stored["inputs"] == _digest({path: inputs.stamp(path) for path in stamps}))
+    """As far as the code, the settings and the budget can tell."""
+    return (
+        stored.get("key") == key
+        and stored["status"] not in TRIED_AGAIN
+        and not stored.get("transient")
+        and (stored.get("seconds") or 0) >= seconds
+    )
+
+
+def same_work(old: Probe, new: Probe) -> bool:
+    """Whether two probes read, counted and returned the same, or were refused in the same way."""
+    return len(old) == len(new) and all(
+        a.get("status") not in TRIED_AGAIN
+        and all(a.get(name) == b.get(name) for name in ("status", "files", "counts"))
+        and math.isclose(a.get("returned", 0), b.get("returned", 0), rel_tol=1e-4)
+        for a, b in zip(old, new, strict=True)
+    )
+
+
+def same_times(old: Probe, new: Probe) -> bool:
+    """Over the steps that both probes reached."""
+    for a, b in zip(old, new, strict=True):
+        if both := list(zip(a.get("times", ()), b.get("times", ()), strict=False)):
+            figures = (np.quantile(both, 0.25, axis=0), TYPICAL), (np.mean(both, axis=0), MEAN)
+            if any(pair.max() > most * pair.min() + SLACK_S for pair, most in figures):
+                return False
+    return True

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stepbench.errors import InputError, StepbenchError
-from stepbench.results.record import FORMAT
+from stepbench.results import record
 from stepbench.timing import host
 
 
@@ -34,17 +34,33 @@ def write(path: Path, content: str | bytes) -> None:
             partial.unlink()
 
 
-def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+def _as_json(fields: Mapping[str, Any]) -> str:
     """One field a line: readable, and a long list of samples does not fill the screen."""
-    pairs = {"format": FORMAT, **fields}.items()
+    pairs = {"format": record.FORMAT, **fields}.items()
     lines = (f" {json.dumps(name)}: {json.dumps(value, allow_nan=False)}" for name, value in pairs)
-    write(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def write_json(path: Path, fields: Mapping[str, Any]) -> None:
+    write(path, _as_json(fields))
+
+
+def write_record(path: Path, fields: Mapping[str, Any]) -> None:
+    """Write what `record.read_any` can read back, or raise StepbenchError."""
+    try:
+        if path.parent.name != "results":
+            fields = {**fields, "format": record.KEPT_FORMAT}
+            fields["checksum"] = record.checksum(fields)
+        content = _as_json(fields)
+    except (TypeError, ValueError) as error:
+        raise StepbenchError(f"it holds a value that JSON cannot ({error})") from None
+    if len(content) > record.MOST_BYTES:
+        raise StepbenchError(f"it is over {record.MOST_BYTES // 2**20} MiB; ask for fewer steps")
+    write(path, content)
 
 
 def refuse_committed(folder: Path) -> None:
-    if folder.is_dir() and host.output_of(
-        "git", "ls-files", "results", "comparisons", "series", cwd=folder
-    ):
+    if folder.is_dir() and host.output_of("git", "ls-files", *record.KINDS, cwd=folder):
         raise InputError(
             f"{folder} holds a run that is committed to git, which measuring would overwrite; "
             "choose another folder"

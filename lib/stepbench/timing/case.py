@@ -1,9 +1,13 @@
 """One case from build to record fields. This runs in a worker."""
 
+import gc
 import inspect
 import math
 import os
+import random
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from statistics import median
 from typing import Any
 
 import torch
@@ -16,7 +20,7 @@ from stepbench.timing import (
     child,
     devices,
     flags,
-    inputs,
+    loops,
     memory,
     replicas,
     sampling,
@@ -102,41 +106,90 @@ def survey(step: Step, clock: Clock) -> dict[str, Any]:
     return ran | {"device": device, "flags": in_force, "tf32": tf32}
 
 
-def run(payload: bytes, seconds: float, named_files: list[str]) -> dict[str, Any]:
-    return observe(payload, seconds, named_files, Clock(devices.in_use))[0]
+def run(payload: bytes, seconds: float) -> dict[str, Any]:
+    return observe(payload, seconds, Clock(devices.in_use))[0]
 
 
-def observe(
-    payload: bytes, seconds: float, named_files: list[str], clock: Clock
-) -> tuple[dict[str, Any], Step]:
+def _noting_items(step: Step, seen: list[Any]) -> Step:
+    """A step whose batches vary may set its `items` anew in each call."""
+
+    def noted() -> Any:
+        result = step()
+        seen.append(step.items)  # type: ignore[attr-defined]
+        return result
+
+    return noted if hasattr(step, "items") else step
+
+
+def _typical(values: list[Any], period: int) -> float | None:
+    """A count for the loop's mean step. It is whole if every step has the same."""
+    if not values or not all(type(value) is int for value in values):
+        return None
+    return int(values[0]) if len(set(values)) == 1 else loops.mean(values, period)
+
+
+def _flops_of(step: Step) -> int | None:
+    counts = census.take(step)
+    return None if counts["uncounted"] else counts["flops"] or 0
+
+
+def recount(payload: bytes, covers: list[int], period: int, budget: int) -> dict[str, Any]:
+    """The FLOPs of the steps that were timed, from a new build with the same seed.
+
+    Counting is slow, so of more than `budget` steps it takes whole periods at random.
+    """
+    build, params, _ = unpack(payload)
+    step, counts = build_step(build, params), []
+    first, last = covers
+    runs = (last - first + 1) // period
+    chosen = set(random.Random(0).sample(range(runs), min(runs, max(1, budget // period))))
+    for number in range(1, last + 1):
+        if number >= first and (number - first) // period in chosen:
+            counts.append(_flops_of(step))
+        else:
+            step()
+    return {"flops": round(_typical(counts, 1) or 0) or None, "flops_vary": len(set(counts)) > 1}
+
+
+def observe(payload: bytes, seconds: float, clock: Clock) -> tuple[dict[str, Any], Step]:
     """The case's fields, and its step, still warm."""
-    load, peak = os.getloadavg()[0], memory.Peak()
-    with inputs.Watch(named_files):
-        build, params, notes = unpack(payload)
-        build_s = clock.warm(lambda: build_step(build, params))
-        step = clock.result
-        first_step_s = clock.warm(step)
-        warm = sampling.warm_up(clock, step, min(seconds / 4, 1.0), max(seconds, 0.5))
-
+    gc.unfreeze()  # A full collection must cost what it does in a script, which visits torch too.
+    load, peak, seen = os.getloadavg()[0], memory.Peak(), list[Any]()
+    build, params, notes = unpack(payload)
+    build_s = clock.warm(lambda: build_step(build, params))
+    step = clock.result
+    first_step_s = clock.warm(step)
     counters = getattr(step, "counters", {})
+    uniform = getattr(step, "uniform", False) is True  # Every step does the same work.
+    step = _noting_items(step, seen)
+    warm = sampling.warm_up(clock, step, min(seconds / 4, 1.0), max(seconds, 0.5))
+
     before = dict(counters)
     peak.reset()
-    timed = sampling.collect(clock, step, seconds)
+    timed = sampling.collect(clock, step, seconds, 1 + len(warm))
     peaks = peak.read()
     counted = {str(name): int(value - before.get(name, 0)) for name, value in counters.items()}
     finite = is_finite(clock.result)
+    first, last = timed["covers"]
+    items = _typical(seen[first - 2 : last - 1] or [params.get("batch")], timed["period"])
 
     readings = sensors.watch(clock, step, seconds, sensors.uuids(clock))
 
     with replicas.apart():
         ran = survey(step, clock)
+        flops = [ran["flops"] or 0]
+        # A few more show whether shapes vary. Every rank finds the same number.
+        more = min(4, int(seconds / 4 / median(timed["samples"])))
+        with suppress(Exception):  # The loop may have run out of data. Its times stand.
+            flops += [_flops_of(step) for _ in range(more if ran["ops"] and not uniform else 0)]
     check_took_effect(params, ran)
-    batch = getattr(step, "items", params.get("batch"))
     cards = [peaks[name] for name in ran["devices"] if name in peaks and name != "cpu"]
     peak_memory, memory_kind = max(cards, default=peaks.get(ran["device"], (None, None)))
     return {
         **timed,
         **ran,
+        "flops": round(_typical(flops, 1) or 0) or None,
+        "flops_vary": False if uniform else len(set(flops)) > 1 or None,
         "build_s": build_s,
         "first_step_s": first_step_s,
         "warmup_steps": len(warm),
@@ -144,11 +197,10 @@ def observe(
         "memory_kind": memory_kind,
         "finite": finite,
         "notes": notes + ran["notes"] + sensors.cautions(readings),
-        "items": batch if type(batch) is int else None,
+        "items": items,
         "sensors": readings,
         "counters": counted,
         "load": round(load, 2),
-        "inputs": inputs.stamps(),
     }, step
 
 
@@ -175,16 +227,15 @@ def _storable(value: Any) -> Any:
     return float(value) if math.isfinite(value) else None
 
 
-def follow(payload: bytes, steps: int, wait: bool, named_files: list[str]) -> dict[str, Any]:
+def follow(payload: bytes, steps: int, wait: bool) -> dict[str, Any]:
     """Time each of the first `steps` steps, with no warm-up, and keep the numbers it returns."""
     clock, taken = Clock(devices.in_use), []
-    with inputs.Watch(named_files):
-        build, params, _ = unpack(payload)
-        clock.warm(lambda: build_step(build, params))
-        step = clock.result
-        for _ in range(steps):
-            sample = clock.sample(step) if wait else clock.unsynchronised(step)
-            returned = clock.result if isinstance(clock.result, dict) else {}
-            values = {name: _storable(value) for name, value in returned.items()}
-            taken.append({**sample._asdict(), "values": values})
-    return {"steps": taken, "inputs": inputs.stamps()}
+    build, params, _ = unpack(payload)
+    clock.warm(lambda: build_step(build, params))
+    step = clock.result
+    for _ in range(steps):
+        sample = clock.sample(step) if wait else clock.unsynchronised(step)
+        returned = clock.result if isinstance(clock.result, dict) else {}
+        values = {name: _storable(value) for name, value in returned.items()}
+        taken.append({**sample._asdict(), "values": values})
+    return {"steps": taken}

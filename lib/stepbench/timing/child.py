@@ -16,7 +16,7 @@ import torch
 
 from stepbench import text
 from stepbench.errors import StepbenchError, Unsupported
-from stepbench.timing import flags, host, inputs
+from stepbench.timing import flags, host
 
 OUT_OF_MEMORY = (
     "out of memory",
@@ -91,9 +91,9 @@ def main(descriptor: int) -> None:
         try:
             function, args = pickle.loads(request)
             del request
-            answer = pickle.dumps(("ok", function(*args), "", {}))
+            answer = pickle.dumps(("ok", function(*args), ""))
         except BaseException as error:  # sys.exit() in a workload is a failure like any other.
-            answer = pickle.dumps((*classify(error), _where(error), inputs.stamps()))
+            answer = pickle.dumps((*classify(error), _where(error)))
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()

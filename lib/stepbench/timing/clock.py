@@ -1,5 +1,6 @@
 """Timing one step, on the host or on devices that run behind it."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from stepbench.timing import phases
 
 Step = Callable[[], Any]
+STRETCH = 500  # steps between two synchronisations at the most, which bounds the device events
 
 
 class Device(Protocol):
@@ -81,6 +83,42 @@ class Clock:
         with phases.recording(read) as marks:
             seconds = self.total(step)
         return Sample(seconds, phases.split(marks, between, seconds))
+
+    def flow(self, step: Step, count: int) -> list[Sample]:
+        """Run `count` steps as a plain loop does, with the host free to run ahead of a device.
+
+        A step lasts from where the queue of the one before it ends to where its own does, so the
+        first one also holds the time in which the queue fills.
+        """
+        stretches = (min(STRETCH, count - start) for start in range(0, count, STRETCH))
+        return [sample for size in stretches for sample in self._stretch(step, size)]
+
+    def _stretch(self, step: Step, count: int) -> list[Sample]:
+        read: Callable[[], Any] = self.now
+        between: Callable[[Any, Any], float] = _difference
+        if self.devices and not self.stalls:
+            device, slots = self.devices[0], itertools.count()
+            read, between = lambda: device.event(next(slots)), device.between
+        self.result = None
+        self.wait()
+        with phases.recording(read) as marks:
+            start = self.now()
+            ends = [(0, read())]
+            for _ in range(count):
+                self.result = None
+                self.result = step()
+                ends.append((len(marks), read()))
+            self.wait()
+            wall = self.now() - start
+        if self.stalls:  # Only the whole is known.
+            return [Sample(wall / count, {})] * count
+        # Another device or stream may end later than the one that is followed.
+        rest = max(0.0, wall - between(ends[0][1], ends[-1][1])) / count
+        samples = []
+        for (first, began), (last, ended) in itertools.pairwise(ends):
+            seconds = between(began, ended) + rest
+            samples.append(Sample(seconds, phases.split(marks[first:last], between, seconds)))
+        return samples
 
     def unsynchronised(self, step: Step) -> Sample:
         """What a timer that forgets to wait would report: wrong, and kept to show by how much."""

@@ -1,13 +1,16 @@
 """A digest of a function's code and of every value it closes over, stable across processes."""
 
+import ast
 import dis
 import hashlib
 import os
 import pickle
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -15,21 +18,33 @@ from typing import Any
 from stepbench.timing import inputs
 from stepbench.timing.packing import settings_of
 
+KNOWN = {"stepbench", "torch", "torchvision", "numpy", *sys.stdlib_module_names}
+
 
 class Fingerprint:
-    """`digest` covers the values; `files` are the existing files and folders that they name.
+    """`digest` covers the values, and `paths` are the files and folders that they name.
 
+    `workloads` names the built-in ones among them, and `users` says that there is other code.
     A pickle would not do: it holds a notebook cell's file name and the addresses of tensors.
     """
 
     def __init__(self, *values: Any) -> None:
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # Holding an object keeps its id unique.
-        self.files: set[str] = set()
+        self.paths: set[str] = set()
+        self.workloads: set[str] = set()
+        self.users = False
         pending = [values]
         while pending:
             pending.extend(reversed(self._visit(pending.pop())))
         self.digest = self._hash.hexdigest()
+        del self._hash, self._seen
+
+    def _note_module(self, name: str) -> None:
+        package, *inside = name.split(".")
+        if package == "stepbench" and inside[:1] == ["workloads"]:
+            self.workloads.update(inside[1:2])
+        self.users |= package not in KNOWN or name == "stepbench.workloads.own"
 
     def _add(self, *words: object) -> None:
         self._hash.update(repr(words).encode(errors="backslashreplace"))
@@ -39,8 +54,9 @@ class Fingerprint:
         kind = type(value)
         if kind is str:
             self._add(value, os.environ.get(value) if value.isidentifier() else None)
-            if len(value) < 4096 and ("/" in value or "." in value) and os.path.isfile(value):
-                self.files.add(os.path.abspath(value))
+            self.users |= bool(re.search(r":[^\W\d]", value))  # a model named as net.py:build
+            if "/" in value.strip("/") and os.path.exists(value):
+                self.paths.add(value)
             return []
         if kind is bytes:
             self._add(hashlib.sha256(value).hexdigest())
@@ -65,12 +81,13 @@ class Fingerprint:
             yield from value.items()
         elif type(value) in (set, frozenset):
             members = [Fingerprint(member) for member in value]
-            self.files.update(*(member.files for member in members))
+            self.users |= any(member.users for member in members)
             self._add(sorted(member.digest for member in members))
         elif isinstance(value, PurePath):
             yield str(value)
         elif isinstance(value, ModuleType):
             self._add(value.__name__)
+            self._note_module(value.__name__)
             if inputs.is_users(vars(value).get("__file__")):
                 self._add(inputs.stamp(vars(value)["__file__"]), settings_of(value))
         elif isinstance(value, CodeType):
@@ -78,6 +95,7 @@ class Fingerprint:
             yield value.co_consts
         elif isinstance(value, FunctionType | type):
             self._add(value.__module__, value.__qualname__)
+            self._note_module(value.__module__ or "__main__")
             if isinstance(value, FunctionType) and (
                 _is_users(value) or "<locals>" in value.__code__.co_qualname
             ):
@@ -125,6 +143,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 def _function_parts(function: FunctionType) -> Iterator[Any]:
     yield from (function.__code__, function.__defaults__, function.__kwdefaults__)
+    yield vars(function)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # an empty cell
             yield cell.cell_contents
@@ -134,10 +153,43 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
 
 
 @cache
-def own_code() -> str:
-    """A digest of the parts of stepbench that decide a time."""
-    package = Path(inputs.PACKAGE)
-    files = sorted(
-        file for part in ("timing", "workloads") for file in (package / part).rglob("*.py")
+def _sources(part: str) -> list[bytes]:
+    place = Path(inputs.PACKAGE, part)
+    files = sorted(place.rglob("*.py")) if place.is_dir() else [place.with_suffix(".py")]
+    return [file.read_bytes() for file in files if file.exists()]
+
+
+@cache
+def _imported(workload: str) -> set[str]:
+    """The built-in workloads that this one imports."""
+    nodes = (
+        node for code in _sources(f"workloads/{workload}") for node in ast.walk(ast.parse(code))
     )
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    names = (
+        f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    )
+    return {name[2] for name in names if name[:2] == ["stepbench", "workloads"] and name[2:]}
+
+
+@cache
+def _code_digest(workloads: frozenset[str]) -> str:
+    if (needed := workloads.union(*map(_imported, workloads))) != workloads:
+        return _code_digest(needed)
+    parts = "timing", *(f"workloads/{name}" for name in sorted(workloads))
+    sources = [code for part in parts for code in _sources(part)]
+    with suppress(PackageNotFoundError):
+        sources += [version("timm").encode()] if "zoo" in workloads else []
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+def own_code(prints: Sequence[Fingerprint]) -> list[str]:
+    """Digests of the timing code, and of the built-in workloads that these values use.
+
+    A built-in workload is not probed, so the files that it is given count too.
+    """
+    paths = [] if any(p.users for p in prints) else sorted(x for p in prints for x in p.paths)
+    workloads = frozenset(name for each in prints for name in each.workloads)
+    return [_code_digest(workloads), *map(inputs.stamp, paths)]

@@ -17,6 +17,17 @@ SWITCHES = {
     "mkldnn_enabled": "mkldnn.enabled",
     "mkldnn_matmul": "mkldnn.matmul.fp32_precision",
 }
+# The attention back ends, each with a getter and a setter in torch.backends.cuda.
+ATTENTION = {
+    **{
+        f"{name}_sdp": (f"{name}_sdp_enabled", f"enable_{name}_sdp")
+        for name in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    "math_sdp_reduction": (
+        "fp16_bf16_reduction_math_sdp_allowed",
+        "allow_fp16_bf16_reduction_math_sdp",
+    ),
+}
 
 
 def _owner(name: str) -> tuple[Any, str]:
@@ -36,6 +47,9 @@ def read() -> dict[str, Any]:
         "tf32_matmul": backends.cuda.matmul.fp32_precision == "tf32",
         "tf32_conv": backends.cudnn.conv.fp32_precision == "tf32",
         **{name: getattr(*_owner(name)) for name in SWITCHES},
+        **{name: getattr(backends.cuda, getter)() for name, (getter, _) in ATTENTION.items()},
+        "sdp_priority": [int(backend) for backend in torch._C._get_sdp_priority_order()],
+        "mha_fastpath": backends.mha.get_fastpath_enabled(),
     }
 
 
@@ -60,5 +74,11 @@ def apply(wanted: Mapping[str, Any]) -> None:
                 torch.backends.cuda.matmul.allow_tf32 = value
             case "tf32_conv":
                 torch.backends.cudnn.allow_tf32 = value
+            case "sdp_priority":
+                torch._C._set_sdp_priority_order(value)
+            case "mha_fastpath":
+                torch.backends.mha.set_fastpath_enabled(value)
+            case _ if name in ATTENTION:
+                getattr(torch.backends.cuda, ATTENTION[name][1])(value)
             case _:
                 setattr(*_owner(name), value)

@@ -1,5 +1,6 @@
 """What the operating system says about this machine. Nothing here imports torch."""
 
+import ctypes
 import math
 import os
 import platform
@@ -131,3 +132,9 @@ def revision() -> str | None:
     if not (checkout / ".git").exists():
         return None
     return output_of("git", "describe", "--always", "--dirty", "--exclude=*", cwd=checkout)
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks, which then still count as resident."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,21 +1,23 @@
 """`measure`: one workload, timed in a fresh process."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import sub, truediv
-from statistics import fmean, median
+from statistics import fmean, median, quantiles
 from typing import Any
 
 from stepbench import text
-from stepbench.errors import InputError, choose, duration
-from stepbench.timing import machine, parallel, stats
+from stepbench.errors import InputError, MeasurementError, choose, duration
+from stepbench.timing import loops, machine, parallel, stats
 from stepbench.timing.clock import Step
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker
 
 Build = Callable[..., Step]
 SECONDS = 2.0
+COUNTING_S = 1e-4  # about what counting adds to each operation
 
 
 def limits(seconds: float, timeout: float | None) -> tuple[float, float]:
@@ -59,6 +61,23 @@ def resolve(build: Build, params: Mapping[str, Any]) -> dict[str, Any]:
     return dict(check(**resolved)) if check else resolved
 
 
+def _may_vary(case: Mapping[str, Any]) -> bool:
+    """Whether the steps that were counted may differ from those that were timed."""
+    if not case["ops"] or case["uncounted"] or case["flops_vary"] is False:
+        return False
+    low, middle, high = quantiles(samples := case["samples"])
+    uneven = case["period"] > 1 or fmean(samples) > 1.1 * middle or high > 1.3 * low
+    return bool(case["flops_vary"] or uneven or abs(stats.drift(samples)) > 0.1)
+
+
+def loop_time(case: Mapping[str, Any]) -> tuple[float, float, float] | None:
+    """The mean step of a plain loop and its 95% interval. The first release did not measure it."""
+    if not (period := case.get("period")):
+        return None
+    times = case.get("free_samples") or case["samples"]
+    return loops.mean(times, period), *loops.mean_interval(times, period)
+
+
 def run_case(
     build: Build,
     params: dict[str, Any],
@@ -66,18 +85,22 @@ def run_case(
     seconds: float,
     timeout: float,
     ceilings: machine.Ceilings,
-    named_files: Iterable[str] = (),
 ) -> dict[str, Any]:
     """The measured fields of one case. A failure raises MeasurementError."""
-    payload, files = pack(build, params), list(named_files)
+    payload = pack(build, params)
     if workers > 1:
-        job = {"payload": payload, "seconds": seconds, "timeout": timeout, "named_files": files}
+        job = {"payload": payload, "seconds": seconds, "timeout": timeout}
         plain = {name: v for name, v in params.items() if isinstance(v, int | float | str)}
         job |= {"device": str(params.get("device", "auto")), "name": repr((plain, seconds))}
         case = parallel.run(job, workers)
     else:
         with Worker() as worker:
-            case = worker.call("case:run", payload, seconds, files, timeout=timeout)
+            case = worker.call("case:run", payload, seconds, timeout=timeout)
+        if _may_vary(case):
+            budget = max(5, int(seconds / (fmean(case["samples"]) + COUNTING_S * case["ops"])))
+            with suppress(MeasurementError), Worker() as worker:  # Its times stand all the same.
+                where = case["covers"], case["period"], budget
+                case |= worker.call("case:recount", payload, *where, timeout=timeout)
     device = machine.describe()["devices"].get(case["device"], {})
     ceiling = ceilings.beside(case) if workers == 1 else None
     return case | {"device_name": device.get("name"), "matmul_flops_per_s": ceiling}
@@ -96,6 +119,12 @@ def cautions(case: Mapping[str, Any], interval: tuple[float, float]) -> list[str
         found.append(f"a few slow steps put the mean {mean / middle - 1:.0%} above the median")
         if (wait := (case.get("mean_phases") or {}).get("data", 0)) > (mean - middle) / 2:
             found.append(f"the wait for data comes in bursts, and is {wait / mean:.0%} of the mean")
+        if case.get("period") == 1 and (lone := loops.lone_step(samples)):
+            found.append(
+                f"one step adds {lone[1]:.0%} of the time, and more seconds would show how often"
+            )
+    if case.get("flops_vary"):
+        found.append("the steps' shapes or work vary, so FLOPs are a mean")
     if middle < 20e-6:
         found.append("the step is so short that the clock's own cost shows")
     if case.get("finite") is False:
@@ -126,9 +155,22 @@ def derived(case: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def _phase_rows(phases: Mapping[str, float]) -> list[tuple[str, str]]:
+    total = sum(phases.values())
+    return [
+        (f"· {name}", f"{text.seconds(seconds)} ({text.percent(seconds / total)})")
+        for name, seconds in phases.items()
+        if len(phases) > 1
+    ]
+
+
 @dataclass(frozen=True, repr=False)
 class Measurement:
-    """Times are seconds. `details` holds every measured field, as docs/results.md lists them."""
+    """Times are seconds. `details` holds every measured field, as docs/results.md lists them.
+
+    `median` and its `phases` describe a typical step, synchronised at both ends. `loop` and
+    `loop_phases` describe the mean step of a plain loop, and `throughput` follows from `loop`.
+    """
 
     samples: list[float]
     median: float
@@ -142,20 +184,37 @@ class Measurement:
     cautions: list[str]
     details: dict[str, Any]
 
+    @property
+    def loop(self) -> float:
+        return (loop_time(self.details) or [self.mean])[0]
+
+    @property
+    def loop_phases(self) -> dict[str, float]:
+        return dict(self.details["loop_phases"])
+
+    @property
+    def throughput(self) -> float | None:
+        """Samples a second, if the step says how many it has."""
+        return self.details["items"] / self.loop if self.details["items"] else None
+
     def _rows(self) -> list[tuple[str, str]]:
         details = self.details
         low, high = map(text.seconds, self.interval)
         spread = f"95% interval {low} to {high}, {len(self.samples):,} samples"
         rows = [("step", f"{text.seconds(self.median)} ({spread})")]
-        if len(self.phases) > 1:
-            rows += [
-                (f"· {name}", f"{text.seconds(seconds)} ({text.percent(seconds / self.median)})")
-                for name, seconds in self.phases.items()
-            ]
+        rows += _phase_rows(self.phases)
+        first, last = details["covers"]
+        rows.append(
+            ("in a loop", f"{text.seconds(self.loop)} a step, over steps {first:,} to {last:,}")
+        )
+        if abs(self.loop / self.median - 1) > 0.05:
+            rows += _phase_rows(self.loop_phases)
+        if self.throughput:
+            rows.append(("throughput", f"{text.digits(self.throughput)} samples a second"))
         rows.append(("first step", text.seconds(self.first_step)))
         rows.append(("peak memory", f"{text.memory(self.peak_memory)} ({details['memory_kind']})"))
         if self.flops:
-            rate, ceiling = self.flops / self.median, details["matmul_flops_per_s"]
+            rate, ceiling = self.flops / self.loop, details["matmul_flops_per_s"]
             kind = "TF32" if details["tf32"] and details["dtype"] == "float32" else details["dtype"]
             beside = f"{kind} matrix products reach {text.flop_rate(ceiling)}"
             rows.append(("rate", text.flop_rate(rate) + f" ({beside})" * bool(ceiling)))
@@ -202,7 +261,6 @@ def measure(
 
 
 def as_measurement(case: dict[str, Any]) -> Measurement:
-    del case["inputs"]
     interval = stats.median_interval(case["samples"])
     return Measurement(
         samples=case["samples"],

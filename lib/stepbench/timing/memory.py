@@ -28,16 +28,23 @@ def _host_peak() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
+def _forget_host_peak() -> None:
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 class Peak:
-    """Create it before the workload is built; `reset` it after the warm-up."""
+    """Create it before the workload is unpacked; `reset` it after the warm-up."""
 
     def __init__(self) -> None:
+        # Receiving a model made copies of it, which are gone and must not hide its weights.
+        host.release_freed_memory()
+        _forget_host_peak()
         self.host_before, self.host_room = _host_peak(), host.available_memory()
 
     def reset(self) -> None:
         """Forget what building and autotuning needed."""
-        with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+        _forget_host_peak()
         for accelerator in devices.in_use():
             if accelerator.name != "mps":
                 accelerator.backend.reset_peak_memory_stats(accelerator.device)

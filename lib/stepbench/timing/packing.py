@@ -16,7 +16,7 @@ import cloudpickle
 
 from stepbench import text
 from stepbench.errors import InputError
-from stepbench.timing import inputs
+from stepbench.timing import host, inputs
 
 
 def settings_of(module: ModuleType) -> dict[str, Any]:
@@ -70,6 +70,7 @@ def pack(function: Callable[..., Any], params: Any) -> bytes:
 def unpack(payload: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[str]]:
     """The function, its parameters, and a note for each module value that did not come along."""
     function, params, senders = pickle.loads(payload)
+    host.release_freed_memory()  # Unpickling copies each tensor, which would count as its memory.
     notes = [
         text.anonymous(
             f"{module}.{name} was {value!r:.40}, as imported, and not the caller's {theirs!r:.40}"

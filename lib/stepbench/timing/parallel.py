@@ -48,7 +48,7 @@ def _verdict(outcomes: list[dict[str, Any]]) -> None:
             ),
         )
         error = MeasurementError(cause["status"], f"rank {rank}: {cause['reason']}")
-        error.inputs = {"": "unknown"}  # so that it is not reused
+        error.transient = True
         raise error
 
 
@@ -107,6 +107,6 @@ def _joined(job: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
 
 
 def run(job: dict[str, Any], size: int) -> dict[str, Any]:
-    """`job` has the `payload`, its `name` and `device`, `seconds`, `timeout` and `named_files`."""
+    """`job` has the `payload`, its `name` and `device`, `seconds` and `timeout`."""
     launched = torchrun()
     return _joined(job, *launched) if launched else _local(job, size)

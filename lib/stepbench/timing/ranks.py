@@ -62,6 +62,11 @@ class Lockstep(Clock):
         samples: list[Sample] = self.gather(self.own.sample(step))
         return max(samples, key=lambda sample: sample.seconds)
 
+    def flow(self, step: Step, count: int) -> list[Sample]:
+        self._line_up()
+        loops: list[list[Sample]] = self.gather(self.own.flow(step, count))
+        return max(loops, key=lambda samples: sum(sample.seconds for sample in samples))
+
 
 def _wrappers() -> list[type]:
     """The kinds of DistributedDataParallel in this process, which a training step must have."""
@@ -133,7 +138,7 @@ def run(store: Any, rank: int, size: int, local: int, job: dict[str, Any]) -> di
         Clock(devices.in_use), _join(store, rank, size, local, job["device"], job["timeout"])
     )
     child.seed(rank)  # Other data on each. DDP copies rank 0's weights.
-    own, step = case.observe(job["payload"], job["seconds"], job["named_files"], clock)
+    own, step = case.observe(job["payload"], job["seconds"], clock)
     wrappers, probe = _wrappers(), None
     if set(wrappers) <= {replicas.Replica}:
         rounds = job["seconds"] / 3 / median(own["samples"])
@@ -161,5 +166,4 @@ def run(store: Any, rank: int, size: int, local: int, job: dict[str, Any]) -> di
         "peak_memory": max(each["peak_memory"] or 0 for each in every) or None,
         "finite": False if any(e["finite"] is False for e in every) else own["finite"],
         "notes": list(dict.fromkeys(note for each in every for note in each["notes"])),
-        "inputs": {path: stamp for each in every for path, stamp in each["inputs"].items()},
     }

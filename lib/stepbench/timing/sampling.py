@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean, median
 from typing import Any
 
-from stepbench.timing import stats
+from stepbench.timing import loops, stats
 from stepbench.timing.clock import Clock, Sample, Step
 
 WARM_STEPS = 5
@@ -12,6 +12,8 @@ SETTLED = 0.95  # the latest steps are at least this share of those before
 TIGHT = 0.01  # half the interval, as a share of the median
 FEWEST_SAMPLES = 5
 MOST_SAMPLES = 10_000
+WARMING = -0.2  # Times that fall by more show that the warm-up was not over.
+STRETCHED = 3  # budgets
 
 
 def warm_up(clock: Clock, step: Step, least: float, most: float) -> list[float]:
@@ -39,56 +41,90 @@ def stored(seconds: float) -> float:
     return max(1e-9, round(seconds, 9))
 
 
+def _unresolved(times: Sequence[float]) -> bool:
+    """Whether slow steps matter, and too few steps have run to tell how often they come."""
+    warming = stats.drift(times) < WARMING
+    return len(times) < loops.REACH and fmean(times) > 1.15 * median(times) and not warming
+
+
 def take(clock: Clock, step: Step, seconds: float) -> list[Sample]:
-    """Sample until the budget is spent, or half of it is and the interval is tight."""
+    """Sample until the budget is spent, or half of it is and the step is steady.
+
+    Slow steps can stretch the budget, to find their period.
+    """
     samples: list[Sample] = []
-    start, check_at = clock.now(), 20
+    start, check_at = clock.now(), 20 if clock.devices else loops.REACH  # A device has `run_free`.
     while len(samples) < MOST_SAMPLES:
         samples.append(one(clock, step))
         spent = clock.now() - start
         if spent >= seconds and len(samples) >= FEWEST_SAMPLES:
-            break
-        if spent >= seconds / 2 and len(samples) >= check_at:
-            low, high = stats.median_interval([sample.seconds for sample in samples])
-            if high / low <= 1 + 2 * TIGHT:
+            if spent >= STRETCHED * seconds or not _unresolved([s.seconds for s in samples]):
+                break
+        elif spent >= seconds / 2 and len(samples) >= check_at:
+            low, high = stats.median_interval(times := [sample.seconds for sample in samples])
+            if max(high / low, fmean(times) / median(times)) <= 1 + 2 * TIGHT:
                 break
             check_at = len(samples) * 11 // 10
     return samples
 
 
-def mean_phases(samples: Sequence[Sample]) -> dict[str, float]:
-    names = dict.fromkeys(name for sample in samples for name in sample.phases)
-    order = sorted(names, key="other".__eq__)
-    return {name: fmean(sample.phases.get(name, 0.0) for sample in samples) for name in order}
+def run_free(clock: Clock, step: Step, seconds: float, step_s: float) -> tuple[int, list[Sample]]:
+    """Steps with the host ahead of the device, and how many ran before them.
+
+    Their number is fixed first, since the host's clock does not show how far the device has come.
+    """
+    count = max(FEWEST_SAMPLES, min(MOST_SAMPLES, int(seconds / step_s)))
+    samples = clock.flow(step, 1 + count)[1:]
+    longer = min(loops.REACH, STRETCHED * count)
+    if longer > count and _unresolved([sample.seconds for sample in samples]):
+        return count + 2, clock.flow(step, 1 + longer)[1:]
+    return 1, samples
+
+
+def mean_phases(samples: Sequence[Sample], total: float, period: int = 1) -> dict[str, float]:
+    """The split of the mean step of a loop with that period, scaled to `total`."""
+    spent: dict[str, float] = {}
+    for sample, weight in zip(samples, loops.weights(len(samples), period).tolist(), strict=True):
+        for name, seconds in sample.phases.items():
+            spent[name] = spent.get(name, 0.0) + weight * seconds
+    scale = total / (sum(spent.values()) or 1)
+    return {name: spent[name] * scale for name in sorted(spent, key="other".__eq__)}
 
 
 def median_phases(samples: Sequence[Sample], total: float) -> dict[str, float]:
     """The split of a typical step: that of the middle half of the steps, scaled to `total`."""
     ranked = sorted(samples, key=lambda sample: sample.seconds)
     cut = len(ranked) // 4
-    middle = mean_phases(ranked[cut : len(ranked) - cut])
-    return _scaled(dict.fromkeys(mean_phases(samples), 0.0) | middle, total)
+    middle = mean_phases(ranked[cut : len(ranked) - cut], total)
+    return dict.fromkeys(mean_phases(samples, total), 0.0) | middle
 
 
-def _scaled(phases: dict[str, float], total: float) -> dict[str, float]:
-    scale = total / sum(phases.values())
-    return {name: seconds * scale for name, seconds in phases.items()}
-
-
-def collect(clock: Clock, step: Step, seconds: float) -> dict[str, Any]:
-    """The samples and phases of a warm step, as fields of a record."""
+def collect(clock: Clock, step: Step, seconds: float, done: int = 0) -> dict[str, Any]:
+    """The samples and phases of a warm step that has run `done` times, as fields of a record."""
     samples = take(clock, step, seconds)
     discarded: list[Sample] = []
-    if stats.drift([sample.seconds for sample in samples]) < -0.2:  # The warm-up was not over.
+    if stats.drift([sample.seconds for sample in samples]) < WARMING:
         discarded, samples = samples, take(clock, step, seconds)
     times = [stored(sample.seconds) for sample in samples]
+    done, loop = done + len(discarded), samples
+    if clock.devices:
+        lead, loop = run_free(clock, step, seconds, fmean(times))
+        done += len(samples) + lead
+    loop_times = [stored(sample.seconds) for sample in loop]
+    period = loops.period(loop_times)
     if clock.stalls:  # Extra steps give the shares, so that the stalls stay out of the samples.
-        samples = [clock.sample(step) for _ in range(FEWEST_SAMPLES)]
+        loop = samples = [
+            clock.sample(step) for _ in range(max(FEWEST_SAMPLES, loops.period(times)))
+        ]
     return {
         "samples": times,
         "discarded": [stored(sample.seconds) for sample in discarded],
+        "free_samples": loop_times if clock.devices else None,
+        "period": period,
+        "covers": [done + 1, done + len(loop_times)],
         "phases": median_phases(samples, median(times)),
-        "mean_phases": _scaled(mean_phases(samples), fmean(times)),
+        "mean_phases": mean_phases(samples, fmean(times)),
+        "loop_phases": mean_phases(loop, loops.mean(loop_times, period), period),
         # Phases are scaled to the step, which would hide a device clock that runs fast.
         "overrun": median(sum(s.phases.values()) / stored(s.seconds) for s in samples) > 1.05,
         "phase_clock": "synchronised" if clock.stalls else "events" if clock.devices else "host",

@@ -24,6 +24,7 @@ PRELOAD = (
     "torchvision",
     "torch._dynamo",
     "stepbench.timing.side",
+    "stepbench.timing.signature",
 )
 DRIVER_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/dri/")
 PR_SET_PDEATHSIG = 1
@@ -43,7 +44,7 @@ def _preload() -> bool:
     for module in PRELOAD:
         import_module(module)
     gc.collect()
-    gc.freeze()  # Otherwise a collection in a worker copies every page that it visits.
+    gc.freeze()  # Otherwise looking for a workload's objects would visit all of torch's.
     # Nor does a GPU driver, should an import have opened one.
     opened = (os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir())
     return not any(name.startswith(DRIVER_FILES) for name in opened)

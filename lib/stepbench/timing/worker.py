@@ -140,15 +140,16 @@ class Worker:
                         "timeout",
                         f"not finished after {timeout:g} s; raise the timeout if it is only slow",
                     )
-            status, answer, where, stamps = self._calls.recv()
+            status, answer, where = self._calls.recv()
         except (EOFError, ConnectionError):
-            raise self._death() from None
+            death = self._death()
+            death.died = True
+            raise death from None
         except KeyboardInterrupt:
             raise Interrupted from None
         if status == "ok":
             return answer
         error = MeasurementError(status, answer)
-        error.inputs = stamps
         if where:
             error.add_note(where.rstrip())
         raise error
@@ -177,7 +178,7 @@ class Worker:
         code = self._read_number(30)
         if code == -signal.SIGKILL and host.oom_kills() > self._oom_kills:
             killed = MeasurementError("oom", "the system ran out of memory and killed the process")
-            killed.inputs = {"": "unknown"}  # It could not say what it read, so it is never reused.
+            killed.transient = True
             return killed
         how = "lost its fork server" if code is None else host.ending(code)
         last = self._output.decode(errors="replace").strip().rpartition("\n")[2]

@@ -35,8 +35,9 @@ class Tuning:
         lines = [
             f"{text.gain(self.speedup)} (95% interval {text.span(self.comparison.interval)}): from "
             f"{text.seconds(step.baseline)} to {text.seconds(step.candidate)} a step on "
-            f"{side['device_name']}, confirmed in a comparison of its own.",
+            f"{side['device_name']}, confirmed over {self.comparison.reach} of a new comparison.",
             f"Check: {self.check}.",
+            *(f"Caution: {note}." for note in self.comparison.cautions),
             f"Peak memory: from {text.memory(memory.baseline)} to {text.memory(memory.candidate)}.",
         ]
         if self.loading_left_out:

@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader
 
 from stepbench import comparing, names, text
 from stepbench.errors import InputError, MeasurementError, choose, duration
-from stepbench.results.comparison import Comparison, step_times
+from stepbench.results.comparison import Comparison
+from stepbench.results.estimates import round_times
 from stepbench.sweeping import progress_bar
-from stepbench.timing import rounds
+from stepbench.timing import loops, rounds
 from stepbench.timing.checking import Checker
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker, start_server
@@ -58,7 +59,7 @@ class Bench:
         self.checker = Checker(self._call, "before", pack(build([]), {}))
         self.facts = self.checker.facts
         self.step_s: float = self.facts["step_s"]  # of the recipe so far
-        self.eager_s = self.step_s
+        self.eager_s, self.even = self.step_s, False
         self.compiling_s: dict[str, float] = {}
         self.payback: dict[str, int] = {}
 
@@ -75,8 +76,9 @@ class Bench:
         return float(0.3 + self.facts["build_s"] + first + 4.5 * step_s)
 
     def confirming_s(self) -> float:
+        # A pass costs as much as two rounds, and there may be two passes.
         both = self._visit(self.facts["step_s"]) + self._visit(self.step_s)
-        return (rounds.FEWEST_ROUNDS + 2) * (both + max(self.compiling_s.values(), default=0) / 3)
+        return (rounds.FEWEST_ROUNDS + 6) * (both + max(self.compiling_s.values(), default=0) / 3)
 
     def spare(self) -> float:
         """The seconds that screening may still use, beyond one more change's least need."""
@@ -85,20 +87,24 @@ class Bench:
     def screen(self, recipe: list[Change], change: Change, seconds: float) -> Screened:
         trial, until = changes.added(recipe, change), time.monotonic() + seconds
         payloads = {"before": pack(self.build(recipe), {}), "after": pack(self.build(trial), {})}
-        sides, gains = dict.fromkeys(payloads, self.facts), list[float]()
-        together = rounds.fit_together(list(sides.values()))
+        sides = {name: self.facts | {"step_s": self.step_s} for name in payloads}
         limit = max(1, round(self.left() - self.confirming_s()))
         if change.compiles:
             with Worker() as worker:
                 cold = worker.call("case:totals", payloads["after"], 3, timeout=limit)
             self.compiling_s[change.name] = max(0, sum(cold) - self.facts["first_step_s"])
-        while len(gains) < MOST_ROUNDS:
+        timing = rounds.Trial(payloads, sides, min(seconds / 8, comparing.SECONDS), limit)
+        # Once slow steps have proved even, only the confirmation pays for passes again.
+        timing.assume_even = self.even and 2 * loops.REACH * self.step_s > seconds / 8
+        while True:
             began = time.monotonic()
-            taken = rounds.take(payloads, sides, len(gains), together, ROUND_S, limit)
-            before, after = step_times(taken, ("before", "after"), together)
-            gains.append(math.log(before / after))
-            if settled(gains) or 2 * time.monotonic() - began > until:
+            timing.take(ROUND_S)
+            times = round_times(timing.fields(), ("before", "after")) if timing.evidence else []
+            gains = [math.log(a / b) for a, b in times]
+            late = 2 * time.monotonic() - began > until
+            if gains and (settled(gains) or late or len(gains) >= MOST_ROUNDS):
                 break
+        self.even, before = timing.even, times[-1][0]
         gain = math.exp(fmean(gains))
         words = f"{text.gain(gain)} in screening"
         if not promising(gains):

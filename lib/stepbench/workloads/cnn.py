@@ -94,7 +94,9 @@ def assemble(
 
     optimizer = None if mode == "infer" else steps.sgd(network.parameters())
     loss: steps.Loss = _classifier_loss if known else steps.some_loss
-    return steps.make(network, feed, loss, optimizer, mode, numbers, shape[0])
+    step = steps.make(network, feed, loss, optimizer, mode, numbers, shape[0])
+    vars(step)["uniform"] = known
+    return step
 
 
 def check(

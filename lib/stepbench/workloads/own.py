@@ -105,7 +105,8 @@ def build(
             return resident
         with phase("data"):
             batch = next(batches)
-        counters["batches_of_another_size"] += parts.items is None and _length(batch) != items
+        vars(step)["items"] = parts.items or _length(batch)
+        counters["batches_of_another_size"] += vars(step)["items"] != items
         with phase("transfer"):
             return tree_map_only(Tensor, place, batch)  # type: ignore[no-any-return]
 

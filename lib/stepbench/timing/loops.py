@@ -1,0 +1,118 @@
+"""What a series of consecutive step times says about the loop that they come from.
+
+A loop's cost is its mean step, since slow steps count too. What tells such a step from noise is
+that it comes back: after a fixed number of steps, or in every independent build.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stepbench.timing import stats
+
+REACH = 120  # Less the warm-up, these steps hold any period up to 50 twice.
+SLOW = 1.5  # times the median step
+MATERIAL = 0.02  # as a share of the loop's time
+
+Series = Sequence[float] | np.ndarray
+Passes = Sequence[Sequence[float]]  # the same step numbers, in several builds
+
+
+def times_of(side: Mapping[str, Any]) -> list[float]:
+    """One side's step times in one round of a comparison."""
+    return [seconds for burst in side["bursts"] for seconds in burst]
+
+
+def period(times: Series) -> int:
+    """After how many steps the times repeat, or 1 if they were not seen to."""
+    changes = np.diff(times)  # A trend would match itself at every distance.
+    n = len(changes)
+    lags = np.arange(2, (n + 1) // 2 + 1)
+    if n < 5 or not changes.any():
+        return 1
+    products = np.fft.irfft(np.abs(np.fft.rfft(changes, 2 * n)) ** 2)[lags]
+    energy = np.cumsum(changes**2)
+    # Twice the product over the sum of squares is 1 only where the two stretches are equal.
+    match = 2 * products / (energy[n - lags - 1] + energy[-1] - energy[lags - 1])
+    return int(lags[np.argmax(match >= 0.98 * match.max())]) if match.max() > 0.8 else 1
+
+
+def weights(count: int, period: int) -> np.ndarray:
+    """Each place in the period counts equally, wherever the series starts and ends."""
+    places = np.arange(count) % period
+    return np.asarray(1 / np.bincount(places)[places] / min(period, count))
+
+
+def mean(values: Series, period: int) -> float:
+    return float(np.dot(values, weights(len(values), period)))
+
+
+def mean_interval(times: Series, period: int) -> tuple[float, float]:
+    """A 95% interval for `mean`, from up to 10 consecutive blocks of whole periods."""
+    periods = len(times) // period
+    if (count := min(periods, max(5, min(10, len(times) // 50)))) < 2:
+        return math.nan, math.nan
+    size = periods // count * period
+    blocks = np.log(np.reshape(times[: count * size], (count, size)).mean(1)).tolist()
+    factor = math.exp(stats.t_quantile(count - 1) * stats.standard_error(blocks))
+    middle = mean(times, period)
+    return middle / factor, middle * factor
+
+
+def recurring(passes: Passes) -> np.ndarray:
+    """Each step's time without the noise, which only adds: its least over the builds."""
+    return np.asarray(np.min(passes, axis=0))
+
+
+def _bumps_recur(times: np.ndarray) -> bool:
+    """Whether steps stand above their neighbours at the same numbers in every build."""
+    around = np.lib.stride_tricks.sliding_window_view(
+        np.pad(times, ((0, 0), (7, 7)), "reflect"), 15, axis=1
+    )
+    bumps = np.maximum(0, times / np.quantile(around, 0.25, axis=2) - 1)
+    shared = bumps.min(0).mean()
+    if len(times) == 1:  # One build can only raise a suspicion.
+        return bool(shared > max(MATERIAL, 1 / times.size))
+    random = np.random.default_rng(0)
+    chance = [random.permuted(bumps, axis=1).min(0).mean() for _ in range(100)]
+    return bool(shared - np.mean(chance) > MATERIAL / 2 and shared >= np.quantile(chance, 0.98))
+
+
+def uneven(passes: Passes) -> bool:
+    """Whether a typical early step misstates the loop, in every one of these builds."""
+    times = np.array(passes)
+    third = max(1, times.shape[1] // 3)
+    skew = np.log(times.mean(1) / np.median(times, 1))
+    trend = np.log(times[:, -third:].mean(1) / np.median(times[:, :third], 1))
+    return any(
+        (signs > limit).all() or (signs < -limit).all()
+        for signs, limit in ((skew, 0.05), (trend, 0.08))
+    ) or _bumps_recur(times)
+
+
+def lone_step(times: Series) -> tuple[int, float] | None:
+    """The place of a slow step with no other like it, and the share of the time that it adds.
+
+    The series cannot tell how often such a step comes.
+    """
+    middle, place = np.median(times), int(np.argmax(times))
+    excess = np.subtract(times, middle)
+    share = float(excess[place] / np.sum(times))
+    alone = (excess > excess[place] / 3).sum() == 1
+    return (place, share) if alone and share > MATERIAL and times[place] > SLOW * middle else None
+
+
+def _strays(passes: Passes, reference: Series) -> bool:
+    """Whether every pass loses time in slow steps at numbers where `reference` has none."""
+    times, known = np.array(passes), np.array(reference) / np.median(reference)
+    relative = times / np.median(times, 1, keepdims=True)
+    lost = np.where(relative > SLOW * np.maximum(1, known), relative - known, 0)
+    return bool((lost.sum(1) > MATERIAL * relative.sum(1)).all())
+
+
+def slow_alike(plain: Passes, paired: Passes) -> bool:
+    """Whether taking turns neither added slow steps to the plain loop's, nor took any away."""
+    known = recurring(plain)
+    return not _strays(paired, known) and not _strays([list(known)], recurring(paired))
