@@ -1,6 +1,6 @@
 # `make` alone lists the targets.
 .DEFAULT_GOAL := help
-.PHONY: help setup report validate render lab test test-gpu lint doctor bench data
+.PHONY: help setup report validate render lab test test-fast test-gpu lint doctor bench data
 
 PYTHON ?= python3
 
@@ -45,6 +45,7 @@ help:
 	@echo 'make data       fetch the results that others have published for recent GPUs'
 	@echo 'make lab        open the tour and the other notebooks in JupyterLab'
 	@echo 'make test       lint, type-check and test'
+	@echo 'make test-fast  lint, and the tests that start few processes; under 2 minutes'
 	@echo 'make test-gpu   run the tests that need a GPU'
 	@echo 'make doctor     check this machine, and print what a bug report needs'
 	@echo 'make bench      measure stepbench against its own targets [ONLY=name]'
@@ -92,6 +93,9 @@ lint: $(READY)
 
 test: lint
 	$(PY) -m pytest
+
+test-fast: lint
+	$(PY) -m pytest -m 'not slow'
 
 # With ENV=active it installs nothing, so it also runs where Jupyter is absent.
 test-gpu: $(filter .venv/.ready,$(READY))

@@ -11,7 +11,6 @@ from torch import nn
 
 import stepbench as sb
 from common import Result, elapsed, study_time
-from stepbench import comparing
 from stepbench.timing.clock import Step
 from stepbench.timing.packing import pack
 from stepbench.timing.worker import Worker
@@ -19,6 +18,7 @@ from stepbench.workloads import mnist, sgd
 
 TRIALS = 100
 PLANTED_TRIALS = 20
+DEFAULT_S = 10  # the default budget of `compare`
 
 
 def small_cnn() -> Step:
@@ -122,7 +122,7 @@ def planted() -> Iterator[Result]:
 def wall_time() -> Iterator[Result]:
     compare = partial(sb.compare, small_cnn, small_cnn, progress=False)
     compare(0.1)  # The fork server starts once in a program.
-    shares = [elapsed(compare) / comparing.SECONDS for _ in range(5)]
+    shares = [elapsed(compare) / DEFAULT_S for _ in range(5)]
     words = f"{min(shares):.2f}x to {max(shares):.2f}x"
     yield Result(
         "comparing two small steps, over the budget", "at most 2x", words, max(shares) <= 2
@@ -167,8 +167,8 @@ def accuracy() -> Iterator[Result]:
 BENCHMARKS = {
     "identical": partial(identical, busy=False),
     "identical-busy": partial(identical, busy=True),
-    "identical-default": partial(identical, False, comparing.SECONDS, PLANTED_TRIALS),
-    "identical-default-busy": partial(identical, True, comparing.SECONDS, PLANTED_TRIALS),
+    "identical-default": partial(identical, False, DEFAULT_S, PLANTED_TRIALS),
+    "identical-default-busy": partial(identical, True, DEFAULT_S, PLANTED_TRIALS),
     "planted": planted,
     "wall-time": wall_time,
     "sgd-update": update,
