@@ -1,230 +1,41 @@
 """Whether two sides computed the same thing, judged from their traces."""
 
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stepbench import text
-
-
-class Returned(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    values: np.ndarray
-
-
-class Parameter(NamedTuple):
-    """Sampled elements of one parameter: at the start, and after each step."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    start: np.ndarray
-    moved: list[np.ndarray]
-    gradients: list[np.ndarray]
-
-
-class Trace(NamedTuple):
-    results: list[dict[str, Returned]]
-    parameters: list[Parameter]
-    precisions: list[str]  # all that its operations used
+from stepbench.timing import gaps, pairing, settings
+from stepbench.timing.gaps import AVERAGES, BUFFERS, GRADIENTS, RETURNS, UPDATES, Gap, Mismatch
+from stepbench.timing.traces import Trace, Tracked
 
 
 class Level(NamedTuple):
     name: str
-    epsilon: float
     returned: float  # the relative error allowed in what a step returns
-    learned: float  # and in gradients and updates, which cancel more
+    learned: float  # and in each gradient and buffer
     jitter: float  # what the rounding of one pass amounts to
 
 
 LEVELS = {  # from the highest precision to the lowest
-    "float64": Level("fp64", 2**-52, 1e-7, 1e-6, 2**-48),
-    "float32": Level("fp32", 2**-23, 1e-3, 5e-3, 2**-19),
-    "tf32": Level("tf32", 2**-10, 2e-2, 0.1, 2**-10),
-    "float16": Level("fp16", 2**-10, 2e-2, 0.1, 2**-10),
-    "bfloat16": Level("bf16", 2**-7, 5e-2, 0.2, 2**-7),
+    "float64": Level("fp64", 1e-7, 1e-6, 2**-48),
+    "float32": Level("fp32", 1e-3, 5e-3, 2**-19),
+    "tf32": Level("tf32", 2e-2, 2e-2, 2**-10),
+    "float16": Level("fp16", 2e-2, 2e-2, 2**-10),
+    "bfloat16": Level("bf16", 5e-2, 3e-2, 2**-8),
 }
 ROOM = 4  # A difference may be this many times what rounding does to the baseline itself.
 DRAWS = (1, -1, 1.5, -1.5)  # multiples of the jitter, tried while a difference stands
-CHAOS = 0.7  # Past this tolerance, only the size of a quantity can be compared.
-RETURNS, UPDATES, GRADIENTS = "returned values", "parameter updates", "gradients"
+CHAOS = 0.4  # Quantities this far apart do not agree, even if rounding explains it.
+ORDER = (RETURNS, UPDATES, GRADIENTS, AVERAGES, BUFFERS)
 
 
-Key = tuple[str, int, str]  # a quantity, a step, and a place in what the step returned
-
-
-class Mismatch(Exception):
-    """A difference that no tolerance excuses."""
-
-
-class Gap(NamedTuple):
-    """How far one quantity is from the baseline's, as shares of the baseline's."""
-
-    error: float
-    size: float  # the difference in norm alone, which noise in the direction leaves alone
-
-
-def _norm(values: np.ndarray) -> float:
-    return math.sqrt(np.square(values).sum())
-
-
-def _gap(ours: np.ndarray, theirs: np.ndarray, rounding: float = 0.0) -> Gap:
-    a, b = _norm(ours), _norm(theirs)
-    if a == b == 0:
-        return Gap(0.0, 0.0)
-    error, size = max(0, _norm(ours - theirs) - rounding), max(0, abs(a - b) - rounding)
-    return Gap(error / (a or b), size / (a or b))
-
-
-def _returned_gaps(
-    ours: dict[str, Returned], theirs: dict[str, Returned], exact: bool
-) -> Iterator[tuple[str, Gap]]:
-    if ours.keys() != theirs.keys():
-        said = [
-            text.count(len(side), "value") + " " + "".join(list(side)[:4])
-            for side in (ours, theirs)
-        ]
-        raise Mismatch(
-            f"the baseline returns {said[0].strip()} and the candidate {said[1].strip()}"
-        )
-    for place, (shape, _, a) in ours.items():
-        b = theirs[place].values
-        if shape != theirs[place].shape or a.shape != b.shape:
-            raise Mismatch(f"the result{place} has shape {theirs[place].shape}, not {shape}")
-        kinds = {a.dtype.kind, b.dtype.kind}
-        if kinds & set("US") or ("f" not in kinds and exact):
-            if not np.array_equal(a, b):
-                raise Mismatch(
-                    f"the result{place} differs, and it holds no floats that could round"
-                )
-            yield place, Gap(0.0, 0.0)
-            continue
-        if "f" not in kinds and a.size > 1:  # In another precision, near ties fall the other way.
-            yield place, Gap(float(np.mean(a != b)), 0.0)
-            continue
-        a, b = a.astype(float), b.astype(float)
-        infinite = np.isinf(a) | np.isinf(b)  # A mask may hold infinities, on both sides alike.
-        if (a[infinite] != b[infinite]).any() or (infinite.all() and a.size):
-            raise Mismatch(f"the result{place} is infinite")
-        a, b = a[~infinite], b[~infinite]
-        gap = _gap(a, b)
-        worst = np.abs(a - b).max() / np.abs(a).max() if a.any() else 0.0
-        yield place, gap._replace(error=max(gap.error, float(worst)))
-
-
-def _pairs(
-    ours: list[Parameter], theirs: list[Parameter], field: str
-) -> list[tuple[Parameter, Parameter]] | None:
-    """Each active parameter with its twin: the same shape, and the nearest start and history.
-
-    None if the two sides hold their parameters in different shapes.
-    """
-    shapes: dict[Any, tuple[list[Parameter], list[Parameter]]] = defaultdict(lambda: ([], []))
-    for side, parameters in enumerate((ours, theirs)):
-        for parameter in parameters:
-            shapes[parameter.shape, parameter.start.size][side].append(parameter)
-    pairs = []
-    for left, right in shapes.values():
-        single = [*left, *right]
-        if left and right:
-            from scipy.optimize import linear_sum_assignment
-            from scipy.spatial.distance import cdist
-
-            points = [
-                [
-                    np.r_[p.start[:256], getattr(p, field)[0][:256], getattr(p, field)[-1][:256]]
-                    for p in side
-                ]
-                for side in (left, right)
-            ]
-            rows, columns = linear_sum_assignment(cdist(*points))
-            pairs += [(left[i], right[j]) for i, j in zip(rows, columns, strict=True)]
-            single = [p for i, p in enumerate(left) if i not in rows]
-            single += [p for j, p in enumerate(right) if j not in columns]
-        if any(getattr(p, field)[-1].any() for p in single):
-            return None
-    return pairs
-
-
-def _weight(parameter: Parameter) -> float:
-    """Makes a sample's norm stand for the whole tensor's."""
-    return math.sqrt(max(1, math.prod(parameter.shape) / parameter.start.size))
-
-
-def _joined(parameters: list[Parameter], field: str, step: int) -> np.ndarray:
-    return np.concatenate([[0.0], *(_weight(p) * getattr(p, field)[step] for p in parameters)])
-
-
-def _rounding(ours: Parameter, theirs: Parameter) -> float:
-    """How much of an update is lost by the twin that is stored in a coarser dtype, if one is."""
-    if ours.dtype == theirs.dtype:
-        return 0.0
-    epsilon = max(LEVELS.get(p.dtype, LEVELS["bfloat16"]).epsilon for p in (ours, theirs))
-    return epsilon * _weight(ours) * _norm(ours.start)
-
-
-def _field_gaps(ours: Trace, theirs: Trace, field: str) -> dict[Key, Gap]:
-    """For `moved` or `gradients`. Empty if neither side has any, or rounding would hide them."""
-    updates = field == "moved"
-    quantity, verb = (UPDATES, "updates") if updates else (GRADIENTS, "computes gradients for")
-    sides = [ours.parameters, theirs.parameters]
-    active = [any(getattr(p, field)[-1].any() for p in side) for side in sides]
-    if active[0] != active[1]:
-        does, fails = ("baseline", "candidate") if active[0] else ("candidate", "baseline")
-        hint = "backward() or optimizer.step()" if updates else "backward()"
-        raise Mismatch(
-            f"the {does} {verb} its parameters and the {fails} does not; is {hint} missing?"
-        )
-    if not active[0]:
-        return {}
-
-    steps = range(len(ours.results))
-    if not (pairs := _pairs(ours.parameters, theirs.parameters, field)):
-        # Different samples of elements give norms that are a few percent apart.
-        norms = np.array(
-            [[[_norm(_joined(side, field, step))] for side in sides] for step in steps]
-        )
-        return {
-            (f"the sizes of {quantity}", step, ""): _gap(a, b, 0.1 * a[0])
-            for step, (a, b) in enumerate(norms)
-        }
-
-    sides = [list(side) for side in zip(*pairs, strict=True)]
-    whole = _norm(_joined(sides[0], field, -1))
-    for a, b in pairs:
-        least, most = sorted(_weight(p) * _norm(getattr(p, field)[-1]) for p in (a, b))
-        if least == 0 and most > max(1e-4 * whole, 4 * _rounding(a, b) * updates):
-            raise Mismatch(f"only one side {verb} a parameter of shape {a.shape}")
-    rounding = math.hypot(*(_rounding(*pair) for pair in pairs)) * updates
-    if rounding > whole / 4:
-        return {}
-    return {
-        (quantity, step, ""): _gap(
-            _joined(sides[0], field, step),
-            _joined(sides[1], field, step),
-            rounding * math.sqrt(step + 1) / 2,
-        )
-        for step in steps
-    }
-
-
-def _gaps(ours: Trace, theirs: Trace) -> dict[Key, Gap]:
-    for name, side in (("baseline", ours), ("candidate", theirs)):
-        arrays = [value.values for result in side.results for value in result.values()]
-        if any(values.dtype.kind == "f" and np.isnan(values).any() for values in arrays):
-            raise Mismatch(f"the {name} returns NaN")
-        if not all(np.isfinite([*p.moved, *p.gradients]).all() for p in side.parameters):
-            raise Mismatch(f"the {name} has NaN or infinity in its parameters or gradients")
-    exact = ours.precisions == theirs.precisions
-    # Gradients may be clipped or accumulated on the way to the same update, so updates come first.
-    gaps = _field_gaps(ours, theirs, "moved") or _field_gaps(ours, theirs, "gradients")
-    for step, results in enumerate(zip(ours.results, theirs.results, strict=True)):
-        gaps |= {(RETURNS, step, place): gap for place, gap in _returned_gaps(*results, exact)}
-    return dict(sorted(gaps.items(), key=lambda item: item[0][1]))
+class Verdict(NamedTuple):
+    same: bool | None
+    words: str
+    failed: frozenset[str] = frozenset()  # what differs at the first update, or what chaos hides
 
 
 def level_of(*traces: Trace) -> Level:
@@ -238,81 +49,259 @@ def level_of(*traces: Trace) -> Level:
     return level
 
 
-def judge(
-    ours: Trace, theirs: Trace, disturbed: Callable[[float], Trace], tolerance: float | None = None
-) -> dict[str, Any]:
-    """`same` (None if nothing could be checked), and `words` that say what was checked.
+def non_finite(trace: Trace) -> str | None:
+    arrays = [value.values for result in trace.results for value in result.values()]
+    if any(values.dtype.kind == "f" and np.isnan(values).any() for values in arrays):
+        return "returns NaN"
+    for parameter in trace.parameters:
+        if not np.isfinite(parameter.gradients).all():
+            return f"has NaN or infinity in the gradient of {parameter.label}"
+        if not np.isfinite(parameter.values[-1][np.isfinite(parameter.values[0])]).all():
+            return f"has NaN or infinity in {parameter.label}"
+    for buffer in trace.buffers:
+        if np.isnan(buffer.values[-1]).any() and not np.isnan(buffer.values[0]).any():
+            return f"has NaN in {buffer.name}"
+    return None
 
-    Training can amplify rounding far past a fixed tolerance. So before a difference counts, it is
-    held against what `disturbed(jitter)` shows: the baseline with its parameters rounded otherwise.
-    """
-    level = level_of(ours, theirs)
 
-    def allowed(quantity: str) -> float:
-        return tolerance or (level.returned if quantity == RETURNS else level.learned)
+def _trains(trace: Trace) -> bool:
+    return any(parameter.moved for parameter in trace.parameters)
 
-    try:
-        gaps = _gaps(ours, theirs)
-    except Mismatch as mismatch:
-        return {"same": False, "words": str(mismatch)}
-    if not gaps:
-        return {"same": None, "words": "unchecked: the steps return no numbers and train nothing"}
 
-    own: dict[Key, Gap] = {}
+def twins(ours: Trace, theirs: Trace) -> pairing.Twins:
+    """Of the parameters that matter: those that move, or if none does, those with gradients."""
+    trains = _trains(ours) or _trains(theirs)
 
-    def limit(key: Key) -> Gap:
-        error, size = (max(allowed(key[0]), ROOM * noise) for noise in own.get(key, (0, 0)))
-        # The noise in size can be near zero by chance; the noise in the error is steadier.
-        return Gap(error, max(size, error / (1 if key[0] == RETURNS else ROOM)))
+    def active(parameter: Tracked) -> bool:
+        return parameter.moved or any(parameter.settings) if trains else parameter.has_gradient
 
-    def first_excess() -> Key | None:
-        return next((k for k, gap in gaps.items() if np.greater(gap, limit(k)).any()), None)
+    if not any(map(active, ours.parameters + theirs.parameters)):
+        return pairing.Twins([], [], [])
+    pairs, left, right = pairing.twins(ours.parameters, theirs.parameters)
+    return pairing.Twins(
+        [pair for pair in pairs if any(map(active, pair))],
+        list(filter(active, left)),
+        list(filter(active, right)),
+    )
 
-    for factor in () if tolerance else DRAWS:
-        # One draw is a fair yardstick for many parameters, but not for a single loss.
-        if (key := first_excess()) is None or (own and key[0] != RETURNS):
-            break
-        with suppress(Mismatch):  # Then this draw is no yardstick.
-            for key, gap in _gaps(ours, disturbed(factor * level.jitter)).items():
-                own[key] = Gap(*np.maximum(gap, own.get(key, gap)).tolist())
 
-    if key := first_excess():
-        (quantity, step, place), gap, most = key, gaps[key], limit(key)
-        how, found, bound = (
-            ("", gap.error, most.error)
-            if gap.error > most.error
-            else (" in size", gap.size, most.size)
+def _gaps(ours: Trace, theirs: Trace, pairs: gaps.Pairs) -> list[Gap]:
+    for name, side in (("baseline", ours), ("candidate", theirs)):
+        if words := non_finite(side):
+            raise Mismatch(f"the {name} {words}")
+    learns = [any(p.has_gradient for p in side.parameters) for side in (ours, theirs)]
+    trains = [_trains(ours), _trains(theirs)]
+    if (active := trains if any(trains) else learns) in ([True, False], [False, True]):
+        does, fails = ("baseline", "candidate") if active[0] else ("candidate", "baseline")
+        verb = "updates" if any(trains) else "computes gradients for"
+        hint = "backward() or optimizer.step()" if any(trains) else "backward()"
+        raise Mismatch(
+            f"the {does} {verb} its parameters and the {fails} does not; is {hint} missing?"
         )
-        words = f"{f'{quantity} {place}'.strip()} differ{how} by {_share(found)} at step {step + 1}"
-        return {"same": False, "words": f"{words}; {level.name} allows {_share(bound)}"}
-
-    worst: dict[str, float] = defaultdict(float)
-    chaotic: dict[str, int] = {}
-    for key, gap in gaps.items():
-        quantity, step, _ = key
-        if limit(key).error > CHAOS and gap.error > allowed(quantity):
-            chaotic.setdefault(quantity, step)
-        elif quantity not in chaotic:
-            worst[quantity] = max(worst[quantity], gap.error)
-
-    steps = len(ours.results)
-    parts = [
-        f"{quantity} {f'agree within {_share(error)}' if error else 'agree'} "
-        f"over {text.count(chaotic.get(quantity, steps), 'step')}"
-        for quantity, error in sorted(worst.items(), reverse=True)
+    gradients = list(gaps.gradients(pairs, ours.driven))
+    # Adam blows a gradient that is only rounding up to a whole update.
+    idle = {gap.key for gap in gradients if gap.share < 1e-6 and not ours.driven}
+    moving = [(a, b) for a, b in pairs if id(a) not in idle or a.moved != b.moved]
+    return [
+        *gaps.returned(ours, theirs),
+        *gradients,
+        *gaps.updates(moving, ours.driven),
+        *gaps.averages(moving, ours.driven),
+        *gaps.buffers(ours, theirs),
     ]
-    basis = f"tolerance {_share(tolerance)}" if tolerance else f"{level.name} tolerance"
-    if own:
-        basis += ", widened to what rounding does to the baseline itself"
-    clauses = [f"{text.listed(parts)} ({basis})"] if parts else []
-    clauses += [
-        f"unchecked: {quantity} from step {step + 1}, where the baseline does not reproduce itself"
-        for quantity, step in chaotic.items()
-    ]
-    return {"same": True if parts else None, "words": "; ".join(clauses)}
 
 
-def _share(value: float) -> str:
-    if value < 1e-4:
+class _Limits:
+    """How large each gap may be: a tolerance, widened to what rounding does to the baseline."""
+
+    def __init__(self, level: Level, tolerance: float | None, driven: bool) -> None:
+        self.level, self.tolerance, self.driven = level, tolerance, driven
+        self.noise: dict[tuple[str, str, int], np.ndarray] = {}
+
+    def allowed(self, gap: Gap) -> float:
+        if self.tolerance:
+            return self.tolerance
+        if gap.spacing:  # Adam's bias correction loses three digits, and 16 bits have no more.
+            return min(max(2000 * gap.spacing, 1e-6), 0.06)
+        return self.level.returned if gap.quantity == RETURNS else self.level.learned
+
+    def widen(self, own: list[Gap]) -> None:
+        for gap in own:
+            noise = np.maximum.accumulate([gap.error, gap.size], axis=1)
+            if self.driven:  # Rounding does not build up, so every step is another draw.
+                noise[:] = noise[:, -1:]
+            self.noise[gap[:3]] = np.maximum(noise, self.noise.get(gap[:3], 0))
+
+    def _own(self, gap: Gap) -> np.ndarray:
+        # The disturbance does not reach an average's start, so its parameter stands in for it.
+        key = (UPDATES, *gap[1:3]) if gap.quantity == AVERAGES else gap[:3]
+        return self.noise.get(key, np.zeros((2, len(gap.error))))
+
+    def of(self, gap: Gap) -> np.ndarray:
+        """The limits of the error and of the size, at each step."""
+        error, size = np.maximum(self.allowed(gap), ROOM * self._own(gap))
+        # The noise in size can be near zero by chance; the noise in the error is steadier.
+        return np.array([error, np.maximum(size, error / (1 if gap.quantity == RETURNS else ROOM))])
+
+    def is_rounding(self, gap: Gap) -> bool:
+        """Whether it is tiny on both sides, and in the baseline mostly rounding: a true zero."""
+        return gap.share < 16 * self.level.jitter and (gap.zero or self._own(gap)[0].max() > 0.7)
+
+    def excess(self, gap: Gap) -> np.ndarray:
+        """The error and the size at each step, as multiples of their limits."""
+        return np.asarray([gap.error, gap.size] / self.of(gap) * (not self.is_rounding(gap)))
+
+    def is_hidden(self, gap: Gap) -> bool:
+        typical = np.median(gap.error[gap.error > 0]) if gap.error.any() else 0.0
+        return bool(typical > max(CHAOS, self.allowed(gap))) and not self.is_rounding(gap)
+
+
+def share(value: float) -> str:
+    if value < 1e-4 or value > 1e4:
         return f"{value:.0e}"
     return f"{100 * value:.2g}%" if value < 0.1 else f"{value:.0%}"
+
+
+def _hint(gap: Gap, step: int, pairs: gaps.Pairs) -> str:
+    """What the records of this parameter say about the cause."""
+    ours, theirs = next(((a, b) for a, b in pairs if id(a) == gap.key), (None, None))
+    if ours is None or theirs is None:
+        return ""
+    if gap.quantity == AVERAGES:
+        kept = [any(copy.average for copy in side.copies) for side in (ours, theirs)]
+        return "" if all(kept) else f"only the {'baseline' if kept[0] else 'candidate'} keeps one"
+    if ours.moved != theirs.moved:
+        return f"only the {'baseline' if ours.moved else 'candidate'} updates it"
+    if not np.allclose(ours.values[0], theirs.values[0], rtol=0.02, atol=1e-6):
+        return "it starts from other values"
+    a, b = ours.received[step], theirs.received[step]
+    if gap.quantity == UPDATES and a is not None and b is not None and a.any():
+        ratio = float(np.linalg.norm(b) / np.linalg.norm(a))
+        if abs(ratio - 1) > 0.02:
+            return f"its gradient reaches the optimizer {ratio:.3g} times as large; see clipping, loss scaling and zero_grad"
+    return ""
+
+
+def _failure(over: list[Gap], limits: _Limits, pairs: gaps.Pairs) -> str:
+    """The clearest case of each quantity, at the first step that differs."""
+    first = {gap[:3]: int(np.argmax(limits.excess(gap).max(0) > 1)) for gap in over}
+    step, clauses = min(first.values()), []
+    for quantity in ORDER:
+        found = [gap for gap in over if gap.quantity == quantity and first[gap[:3]] == step]
+        if not found:
+            continue
+        gap = max(found, key=lambda gap: limits.excess(gap)[:, step].max())
+        in_size = int(limits.excess(gap)[0, step] <= 1)
+        where = f" {gap.label}".rstrip() if quantity == RETURNS else ""
+        words = f"{quantity}{where} differ{' in size' if in_size else ''}"
+        words += f" by {share((gap.error, gap.size)[in_size][step])} at step {step + 1}"
+        if quantity != RETURNS:
+            words += f" in {gap.label}"
+            words += f", and in {len(found) - 1} more" if len(found) > 1 else ""
+        hint = _hint(gap, step, pairs)
+        notes = [f"{share(limits.of(gap)[in_size, step])} is allowed", *filter(None, [hint])]
+        clauses.append(f"{words} ({'; '.join(notes)})")
+    return "; ".join(clauses)
+
+
+def _agreed(found: list[Gap], limits: _Limits, steps: int) -> str:
+    parts = []
+    for quantity in ORDER:
+        errors = [
+            g.error.max() for g in found if g.quantity == quantity and not limits.is_rounding(g)
+        ]
+        if errors:
+            parts.append(
+                f"{quantity} agree" + (f" within {share(max(errors))}" if any(errors) else "")
+            )
+    basis = f"{limits.level.name} tolerance"
+    if limits.tolerance:
+        basis = f"tolerance {share(limits.tolerance)}"
+    if limits.noise:
+        basis += ", widened to what rounding does to the baseline itself"
+    return f"{text.listed(parts)} over {text.count(steps, 'step')} ({basis})" if parts else ""
+
+
+def _of_other_shapes(ours: Trace, theirs: Trace, single: Tracked) -> str:
+    a, b = gaps.total_movement(ours), gaps.total_movement(theirs)
+    if not ours.driven and abs(a - b) > 0.25 * max(a, b):  # Samples alone differ by up to 10%.
+        raise Mismatch(f"the sizes of {UPDATES} differ by {share(abs(a - b) / (a or b))}")
+    return f"{single.label} has no twin of its shape on the other side"
+
+
+def judge(
+    ours: Trace,
+    theirs: Trace,
+    disturbed: Callable[[float], Trace | None],
+    tolerance: float | None = None,
+) -> Verdict:
+    """Both traces must have followed one plan.
+
+    A network can amplify rounding far past a fixed tolerance. So before a difference counts, it is
+    held against what `disturbed(jitter)` shows: the baseline with its parameters rounded otherwise.
+    """
+    limits = _Limits(level_of(ours, theirs), tolerance, ours.driven)
+    pairs, *single = twins(ours, theirs)
+    unlike = list(settings.differences(pairs, tolerance))
+    unchecked = []
+    try:
+        found = _gaps(ours, theirs, pairs)
+        if any(single):
+            unchecked.append(_of_other_shapes(ours, theirs, [*single[0], *single[1]][0]))
+    except Mismatch as mismatch:
+        return Verdict(False, str(mismatch))
+    for difference in unlike:
+        if difference.decisive:
+            return Verdict(False, difference.words)
+
+    def exceeding() -> list[Gap]:
+        return [gap for gap in found if limits.excess(gap).max() > 1]
+
+    for number, factor in enumerate(() if tolerance else DRAWS):
+        worst = max((limits.excess(gap).max() for gap in exceeding()), default=0)
+        # Two opposite draws flip every ReLU that is near its kink. More only refine the limits.
+        enough = 1 if any(gap.spacing for gap in exceeding()) else 2 if worst > 3 else len(DRAWS)
+        if not worst or number >= enough:
+            break
+        if again := disturbed(factor * limits.level.jitter):
+            with suppress(Mismatch):  # Then this draw is no yardstick.
+                limits.widen(_gaps(ours, again, twins(ours, again).pairs))
+
+    if over := exceeding():
+        cause = [unlike[0].words] if unlike and UPDATES in {gap.quantity for gap in over} else []
+        first = min((int(a.updates.any(1).argmax()) for a, _ in pairs if a.moved), default=0)
+        failed = frozenset(g.quantity for g in over if limits.excess(g)[:, first].max() > 1)
+        return Verdict(False, "; ".join([*cause, _failure(over, limits, pairs)]), failed)
+
+    hidden = frozenset(gap.quantity for gap in found if limits.is_hidden(gap))
+    if hidden:
+        quantities = text.listed(quantity for quantity in ORDER if quantity in hidden)
+        unchecked.append(f"{quantities}, where the baseline does not reproduce itself")
+    if not _trains(ours) and any(any(a.settings) for a, _ in pairs):
+        unchecked.append(f"{UPDATES}, which are too small to move any parameter")
+    elif not _trains(ours) and (ours.accumulating or theirs.accumulating):
+        unchecked.append(f"{UPDATES}, since gradients were still being accumulated")
+    if not found and not unchecked:
+        unchecked.append("the steps return no numbers and train nothing")
+    compared = [gap for gap in found if gap.quantity not in hidden]
+    if unchecked:
+        compared = [gap for gap in compared if gap.quantity != UPDATES]
+    agreed = _agreed(compared, limits, len(ours.results))
+    if unchecked:
+        return Verdict(None, "unchecked: " + "; ".join(filter(None, [*unchecked, agreed])), hidden)
+    return Verdict(True, agreed)
+
+
+def judge_later(ours: Trace, theirs: Trace, tolerance: float | None) -> Verdict:
+    """Two long, brief traces, by their settings and their updates from test gradients."""
+    pairs = twins(ours, theirs).pairs
+    limits = _Limits(level_of(ours, theirs), tolerance or 0.02, driven=True)
+    driven = [(a, b) for a, b in pairs if a.fed == b.fed == {"test"}]
+    over = [gap for gap in gaps.updates(driven, True) if (limits.excess(gap)[0] > 1).sum() > 1]
+    for difference in settings.differences(pairs, tolerance):
+        if difference.decisive or over or not driven:
+            return Verdict(False, difference.words)
+    if over:
+        return Verdict(False, _failure(over, limits, pairs))
+    seen = driven or any(any(a.settings) and any(b.settings) for a, b in pairs)
+    return Verdict(True if seen else None, "")

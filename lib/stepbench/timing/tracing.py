@@ -1,47 +1,25 @@
 """What a step computes over its first few runs. This runs in a worker; `agreement` judges it."""
 
 import dataclasses
-import gc
 import math
 import time
-from importlib import import_module
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.parameter import is_lazy
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from stepbench.timing import case, child, devices, inputs, memory
-from stepbench.timing.agreement import Parameter, Returned, Trace
-from stepbench.timing.clock import Clock
+from stepbench.timing import case, child, devices, masks, memory
+from stepbench.timing.clock import Clock, Step
 from stepbench.timing.packing import unpack
+from stepbench.timing.recording import Recorder, dtype_of, sample
+from stepbench.timing.traces import Plan, Returned, Trace
 
-STEPS = 3
-MOST_STEPS = 16  # for a step that accumulates gradients and updates only now and then
+MIN_STEPS = 3
+CHEAP_STEPS, CHEAP_S = 12, 0.1  # Training is followed further while that takes no longer.
+MAX_STEPS, MAX_S = 200, 5.0  # for a step that accumulates gradients and updates now and then
 RETURNED_ELEMENTS = 2**20
-PARAMETER_ELEMENTS = 4096
-
-
-def _dtype(tensor: torch.Tensor) -> str:
-    return str(tensor.real.dtype).removeprefix("torch.")
-
-
-def _elements(tensor: torch.Tensor, most: int) -> np.ndarray:
-    """Its values, or a fixed random sample of them. A NaN anywhere shows in the sample."""
-    flat = tensor.detach().to_dense().reshape(-1)
-    has_nan = bool(flat.isnan().any())
-    if flat.numel() > most:
-        places = np.random.default_rng(0).integers(flat.numel(), size=most)
-        flat = flat[torch.from_numpy(places).to(flat.device)]
-    flat = flat.cpu()
-    if flat.is_complex():
-        flat = torch.view_as_real(flat.resolve_conj()).reshape(-1)
-    values = (flat.double() if flat.is_floating_point() else flat).numpy().copy()
-    if has_nan:
-        values[0] = math.nan
-    return values
 
 
 def returned(result: Any, prefix: str = "") -> dict[str, Returned]:
@@ -55,7 +33,10 @@ def returned(result: Any, prefix: str = "") -> dict[str, Returned]:
             )
         elif isinstance(leaf, torch.Tensor) and not leaf.is_meta:
             shape = tuple(n for n in leaf.shape if n != 1)
-            found[place] = Returned(shape, _dtype(leaf), _elements(leaf, RETURNED_ELEMENTS))
+            values = sample(leaf, RETURNED_ELEMENTS)
+            if leaf.detach().to_dense().isnan().any():  # The sample may have missed it.
+                values[0] = math.nan
+            found[place] = Returned(shape, dtype_of(leaf), values)
         elif isinstance(leaf, Number | str | bytes | np.ndarray | np.generic):
             array = np.array(leaf)
             if array.dtype.kind in "fc":
@@ -65,113 +46,113 @@ def returned(result: Any, prefix: str = "") -> dict[str, Returned]:
     return found
 
 
-def _live_objects() -> tuple[list[torch.Tensor], list[torch.amp.GradScaler]]:
-    """Everything trainable in this process, found whether or not an optimizer ever steps."""
-    gc.collect()
-    tensors: dict[int, torch.Tensor] = {}
-    scalers = []
-    for thing in gc.get_objects():
-        kind = type(thing)  # isinstance would wake lazy proxies
-        if issubclass(kind, torch.optim.Optimizer):
-            groups = getattr(thing, "param_groups", [])
-            tensors |= {id(p): p for group in groups for p in group["params"]}
-        elif issubclass(kind, torch.amp.GradScaler) and thing.is_enabled():
-            scalers.append(thing)
-        elif issubclass(kind, torch.nn.Parameter) or (
-            kind is torch.Tensor
-            and thing.is_leaf
-            and (thing.requires_grad or thing.grad is not None)
-        ):
-            tensors[id(thing)] = thing
-    usable = (t for t in tensors.values() if not is_lazy(t) and not t.is_meta and t.numel())
-    return [t for t in usable if t.is_floating_point() or t.is_complex()], scalers
-
-
-class _Follower:
-    """One parameter's start, and its movement and gradient after each step."""
-
-    def __init__(self, tensor: torch.Tensor, scaler: torch.amp.GradScaler | None) -> None:
-        self.tensor, self.scaler = tensor, scaler
-        start = _elements(tensor, PARAMETER_ELEMENTS)
-        self.record = Parameter(tuple(tensor.shape), _dtype(tensor), start, [], [])
-        self.gradient: np.ndarray | None = None
-        if tensor.requires_grad:  # The step may clear the gradient before it returns.
-            tensor.register_post_accumulate_grad_hook(self._note_gradient)
-
-    def _note_gradient(self, tensor: torch.Tensor) -> None:
-        if tensor.grad is not None:
-            scale = self.scaler.get_scale() if self.scaler else 1
-            self.gradient = _elements(tensor.grad, PARAMETER_ELEMENTS) / scale
-
-    def note_step(self) -> None:
-        if self.gradient is None:
-            self._note_gradient(self.tensor)
-        start = self.record.start
-        self.record.moved.append(_elements(self.tensor, PARAMETER_ELEMENTS) - start)
-        self.record.gradients.append(0 * start if self.gradient is None else self.gradient)
-        self.gradient = None
-
-
 def _precisions(ran: dict[str, Any]) -> list[str]:
     """The dtypes in use, and those that flags put in the place of float32."""
     as_bf16 = ran["device"] == "cpu" and ran["flags"]["mkldnn_matmul"] == "bf16"
     return [*ran["dtypes"], *["tf32"] * ran["tf32"], *["bfloat16"] * as_bf16]
 
 
-def _dropout(
-    input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> torch.Tensor:
-    if not training or p == 0:
-        return input
-    keep = torch.rand(input.shape, device=input.device, dtype=torch.float32) >= p
-    mask = keep.to(input.dtype) / (1 - p if p < 1 else 1)
-    return input.mul_(mask) if inplace else input * mask
+class _Steps:
+    """Runs a built step under a recorder, and decides for how long if the plan does not say."""
+
+    def __init__(self, step: Step, plan: Plan, clock: Clock) -> None:
+        self.step, self.plan, self.clock = step, plan, clock
+        self.recorder = Recorder(plan, clock.wait)
+        self.results: list[dict[str, Returned]] = []
+        self.times: list[float] = []  # of the step alone
+        self.costs: list[float] = []  # with the recording
+        self.updates = 0
+        self.before: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def take(self) -> None:
+        child.seed(len(self.times) + 1)  # One side's build may have drawn more random numbers.
+        began = time.perf_counter()
+        with self.recorder.step():
+            seconds = self.clock.warm(self.step)
+        self.times.append(max(seconds - self.recorder.spent, 1e-9))
+        self.results.append({} if self.plan.brief else returned(self.clock.result))
+        self.updates += self.recorder.updated
+        self.costs.append(time.perf_counter() - began)
+
+    def wants_more(self) -> bool:
+        """Whether another step with ordinary gradients is due."""
+        taken, spent = len(self.times), sum(self.costs[1:])
+        if self.plan.steps:
+            return taken < (self.plan.large_from or self.plan.steps + 1) - 1
+        if taken < MIN_STEPS:
+            return True
+        if not self.updates:  # Without an optimizer, it is likely a plain forward and backward.
+            patience = MAX_S if self.recorder.found.optimizers else CHEAP_S
+            return self.recorder.accumulating and taken < MAX_STEPS and spent < patience
+        cheap = taken < CHEAP_STEPS - 1 and spent < CHEAP_S
+        return cheap or (self.updates < 2 and taken < MAX_STEPS and spent < MAX_S)
+
+    def end_on_large_gradients(self) -> Plan:
+        """One more update, to wake any clipping. Returns the plan that other traces must follow."""
+        taken, followers = len(self.times), self.recorder.followers.values()
+        driven = [follower.tensor for follower in followers if "test" in follower.record.fed]
+        if self.plan.steps is None and not (driven and self.updates):
+            return self.plan._replace(steps=taken)
+        if self.plan.steps == taken:
+            return self.plan
+        self.before = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in driven]
+        self.recorder.large, updates = True, self.updates
+        while len(self.times) < (self.plan.steps or 2 * taken):
+            self.take()
+            if self.plan.steps is None and self.updates > updates:
+                break
+        return self.plan._replace(steps=len(self.times), large_from=taken + 1)
+
+    def undo_large_gradients(self) -> None:
+        """They can leave weights on which one more step, for counting, would overflow."""
+        for tensor, values in self.before:
+            tensor.data.copy_(values)
 
 
-def _draw_alike() -> None:
-    """One seed must give one dropout mask, whatever the layout, the dtype or the compiler."""
-    import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
-    torch.nn.functional.dropout = _dropout
+def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, dict[str, Any]] | None:
+    """Build from a fixed seed and follow the plan. Also returns what planning rounds needs.
 
-
-def run(payload: bytes, steps: int | None, jitter: float) -> tuple[Trace, dict[str, Any]]:
-    """Build from a fixed seed and follow `steps` steps. Also returns what planning rounds needs.
-
-    `jitter` first disturbs every parameter by that relative amount, as rounding would.
+    None if the step failed after it was fed test gradients, which may be why.
     """
-    peak, clock, results, times = memory.Peak(), Clock(devices.in_use), [], []
-    with inputs.Watch(()):
-        _draw_alike()
+    peak, clock = memory.Peak(), Clock(devices.in_use)
+    with masks.alike(plan.masks) as drawn:
         began = time.perf_counter()
         build, params, notes = unpack(payload)
         child.seed(0)
         step = case.build_step(build, params)
         build_s = time.perf_counter() - began
 
-        tensors, scalers = _live_objects()
-        for scaler in scalers:  # At its default scale it skips the very steps that are compared.
-            state = scaler.state_dict()
-            scaler.load_state_dict(state | {"scale": min(state["scale"], 256.0)})
-        with torch.no_grad():
-            for tensor in tensors if jitter else ():
-                tensor.mul_(1 + jitter * torch.randn_like(tensor))
-        followers = [_Follower(tensor, next(iter(scalers), None)) for tensor in tensors]
-        parameters = [follower.record for follower in followers]
-
-        for number in range(1, (steps or MOST_STEPS) + 1):
-            child.seed(number)  # One side's build may have drawn more random numbers.
-            times.append(clock.warm(step))
-            results.append(returned(clock.result))
-            for follower in followers:
-                follower.note_step()
-            waiting = any(p.gradients[-1].any() for p in parameters) and not any(
-                p.moved[-1].any() for p in parameters
-            )
-            if steps is None and number >= STEPS and not (waiting and sum(times[1:]) < 5):
-                break
-    footprint = peak.footprint()
+        steps = _Steps(step, plan, clock)
+        recorder = steps.recorder
+        try:
+            drawn.clear()
+            steps.take()
+            dropouts = tuple(drawn)
+            while steps.wants_more():
+                steps.take()
+            footprint = peak.footprint()
+            plan = steps.end_on_large_gradients()
+        except Exception:
+            if any("test" in follower.record.fed for follower in recorder.followers.values()):
+                return None
+            raise
+    recorder.stop()
+    trace = Trace(
+        steps.results,
+        recorder.parameters(),
+        list(recorder.buffers.values()),
+        precisions=[],
+        plan=plan,
+        accumulating=recorder.accumulating and bool(recorder.found.optimizers),
+        dropouts=dropouts,
+        step_s=min(steps.costs),
+    )
+    if not counted:
+        return trace, {}
+    steps.undo_large_gradients()
     ran = case.survey(step, clock)
+    recorder.forecast()
     case.check_took_effect(params, ran)
-    facts = {"build_s": build_s, "first_step_s": times[0], "step_s": min(times), **footprint}
-    facts |= {"notes": notes + ran["notes"], "inherited": child.inherited}
-    return Trace(results, parameters, _precisions(ran)), ran | facts | {"inputs": inputs.stamps()}
+    facts = {"build_s": build_s, "first_step_s": steps.times[0], "step_s": min(steps.times)}
+    facts |= {"notes": notes + ran["notes"], "inherited": child.inherited, "inputs": {}}
+    return trace._replace(precisions=_precisions(ran)), ran | facts | footprint

@@ -1,0 +1,73 @@
+"""Finding the modules, optimizers and tensors that a built step holds. This runs in a worker."""
+
+import gc
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def usable(tensor: Tensor | None) -> bool:
+    """Whether it holds floating-point numbers that can be read."""
+    return (
+        tensor is not None
+        and not (is_lazy(tensor) or tensor.is_meta or tensor.is_nested)
+        and not isinstance(tensor, torch._subclasses.FakeTensor)
+        and tensor.numel() > 0
+        and (tensor.is_floating_point() or tensor.is_complex())
+    )
+
+
+class Inventory:
+    """What is alive in this process now. A step is a closure, so there is nobody to ask."""
+
+    def __init__(self) -> None:
+        gc.collect()
+        things = gc.get_objects()
+        kinds = set(map(type, things))  # isinstance would wake lazy proxies
+
+        def every(base: type) -> list[Any]:
+            wanted = {kind for kind in kinds if issubclass(kind, base)}
+            return [thing for thing in things if type(thing) in wanted]
+
+        self.optimizers = [o for o in every(torch.optim.Optimizer) if hasattr(o, "param_groups")]
+        self.schedulers = every(torch.optim.lr_scheduler.LRScheduler)
+        self.scalers = [scaler for scaler in every(torch.amp.GradScaler) if scaler.is_enabled()]
+        self.tensors = [
+            t for t in every(Tensor) if type(t) is Tensor or issubclass(type(t), nn.Parameter)
+        ]
+        modules = [module for module in every(nn.Module) if "_modules" in vars(module)]
+        children = {id(child) for module in modules for child in module.children()}
+        named = {
+            id(module): (f"{name}." if name else "", module)
+            for root in modules
+            if id(root) not in children
+            for name, module in root.named_modules()
+        }
+        self.modules: list[tuple[str, nn.Module]] = [
+            (WRAPPERS.sub("", prefix), module) for prefix, module in named.values()
+        ]
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def trainable(self) -> list[tuple[str, Tensor]]:
+        """With their names, found whether or not an optimizer holds them."""
+        found: dict[int, tuple[str, Tensor]] = {}
+        for prefix, module in self.modules:
+            for name, parameter in module.named_parameters(recurse=False):
+                found.setdefault(id(parameter), (prefix + name, parameter))
+        loose = [p for group in self.groups() for p in group["params"]]
+        loose += [
+            t
+            for t in self.tensors
+            if isinstance(t, nn.Parameter)
+            or (t.is_leaf and (t.requires_grad or t.grad is not None))
+        ]
+        for tensor in loose:
+            found.setdefault(id(tensor), ("", tensor))
+        return [(name, tensor) for name, tensor in found.values() if usable(tensor)]
