@@ -1,6 +1,6 @@
 """The check that two sides compute the same thing, against planted faults and harmless changes."""
 
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,25 +9,10 @@ import torchvision
 from torch import nn
 
 import stepbench as sb
+from checked import judge
 from stepbench.timing import agreement
-from stepbench.timing.packing import pack
-from stepbench.timing.worker import Worker
+from stepbench.timing.traces import Returned, Trace
 from stepbench.workloads import cnn, sgd
-
-
-def trace(build, steps=None, jitter=0.0):
-    with Worker() as worker:
-        return worker.call("tracing:run", pack(build, {}), steps, jitter, timeout=120)[0]
-
-
-baseline_trace = cache(trace)
-
-
-def judge(baseline, candidate, **options):
-    ours = baseline_trace(baseline)
-    steps = len(ours.results)
-    disturbed = partial(baseline_trace, baseline, steps)
-    return agreement.judge(ours, trace(candidate, steps), disturbed, **options)
 
 
 def training(change="", lr=0.01, returns=True, update=True, every=1):
@@ -81,8 +66,8 @@ def training(change="", lr=0.01, returns=True, update=True, every=1):
         ("no backward", "is backward() or optimizer.step() missing?"),
         ("no step", "is backward() or optimizer.step() missing?"),
         ("no zero_grad", "at step 2"),
-        ("no momentum", "at step 2"),
-        ("frozen bias", "a parameter of shape (10,)"),
+        ("no momentum", "momentum is 0.9 in the baseline and 0 in the candidate"),
+        ("frozen bias", "in 5.bias"),
     ],
 )
 def test_a_planted_fault_is_found(change, words):
@@ -150,7 +135,7 @@ def test_the_built_in_workload_agrees_with_itself_across_precisions(change):
 def test_a_loss_that_one_draw_of_rounding_happens_to_spare_is_no_yardstick():
     ours, theirs = (traced(np.array([loss]), "float32") for loss in (1.0, 1.004))
     draws = iter(traced(np.array([loss]), "float32") for loss in (1.0001, 1.003))
-    assert agreement.judge(ours, theirs, lambda _: next(draws))["same"]
+    assert agreement.judge(ours, theirs, lambda *_: next(draws)).same
 
 
 def test_dropout_masks_do_not_depend_on_the_layout_but_on_the_rate():
@@ -163,21 +148,21 @@ def test_dropout_masks_do_not_depend_on_the_layout_but_on_the_rate():
 
 
 def traced(value, *precisions):
-    result = {"": agreement.Returned(value.shape, str(value.dtype), value)}
-    return agreement.Trace([result], [], list(precisions))
+    result = {"": Returned(value.shape, str(value.dtype), value)}
+    return Trace([result], [], [], list(precisions))
 
 
 def test_tf32_on_both_sides_does_not_excuse_one_percent():
     ours, theirs = (traced(np.full(3, scale), "float32", "tf32") for scale in (1.0, 1.01))
-    assert agreement.judge(ours, theirs, lambda _: ours)["same"] is False
-    assert agreement.judge(traced(np.ones(3), "float32"), theirs, None)["same"]
+    assert agreement.judge(ours, theirs, lambda *_: ours).same is False
+    assert agreement.judge(traced(np.ones(3), "float32"), theirs, None).same
 
 
 def test_a_few_labels_may_flip_only_in_another_precision():
     labels = np.arange(100)
     ours, flipped = traced(labels, "float32"), np.where(labels == 7, 99, labels)
-    assert agreement.judge(ours, traced(flipped, "bfloat16", "float32"), None)["same"]
-    assert agreement.judge(ours, traced(flipped, "float32"), None)["same"] is False
+    assert agreement.judge(ours, traced(flipped, "bfloat16", "float32"), None).same
+    assert agreement.judge(ours, traced(flipped, "float32"), None).same is False
 
 
 def giving(value):

@@ -1,6 +1,6 @@
 """Whether two sides computed the same thing, judged from their traces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -117,6 +117,7 @@ class _Limits:
     def __init__(self, level: Level, tolerance: float | None, driven: bool) -> None:
         self.level, self.tolerance, self.driven = level, tolerance, driven
         self.noise: dict[tuple[str, str, int], np.ndarray] = {}
+        self.usual = 0.0  # the median noise of a gradient
 
     def allowed(self, gap: Gap) -> float:
         if self.tolerance:
@@ -131,6 +132,8 @@ class _Limits:
             if self.driven:  # Rounding does not build up, so every step is another draw.
                 noise[:] = noise[:, -1:]
             self.noise[gap[:3]] = np.maximum(noise, self.noise.get(gap[:3], 0))
+        errors = [noise[0].max() for key, noise in self.noise.items() if key[0] == GRADIENTS]
+        self.usual = float(np.median(errors or 0))
 
     def _own(self, gap: Gap) -> np.ndarray:
         # The disturbance does not reach an average's start, so its parameter stands in for it.
@@ -143,16 +146,23 @@ class _Limits:
         # The noise in size can be near zero by chance; the noise in the error is steadier.
         return np.array([error, np.maximum(size, error / (1 if gap.quantity == RETURNS else ROOM))])
 
+    def _is_tiny(self, gap: Gap) -> bool:
+        return gap.share < 16 * self.level.jitter
+
     def is_rounding(self, gap: Gap) -> bool:
         """Whether it is tiny on both sides, and in the baseline mostly rounding: a true zero."""
-        return gap.share < 16 * self.level.jitter and (gap.zero or self._own(gap)[0].max() > 0.7)
+        noisy = self._own(gap)[0].max() > max(0.7, ROOM * self.usual)
+        return self._is_tiny(gap) and (gap.zero or noisy)
 
     def excess(self, gap: Gap) -> np.ndarray:
         """The error and the size at each step, as multiples of their limits."""
         return np.asarray([gap.error, gap.size] / self.of(gap) * (not self.is_rounding(gap)))
 
     def is_hidden(self, gap: Gap) -> bool:
+        """Whether it is too far off to agree, though rounding explains that."""
         typical = np.median(gap.error[gap.error > 0]) if gap.error.any() else 0.0
+        if self._is_tiny(gap) and self.usual < CHAOS / 2 and typical < 1.5 * self._own(gap).max():
+            return False  # a sum that nearly cancels, among gradients that do reproduce
         return bool(typical > max(CHAOS, self.allowed(gap))) and not self.is_rounding(gap)
 
 
@@ -178,7 +188,7 @@ def _hint(gap: Gap, step: int, pairs: gaps.Pairs) -> str:
     if gap.quantity == UPDATES and a is not None and b is not None and a.any():
         ratio = float(np.linalg.norm(b) / np.linalg.norm(a))
         if abs(ratio - 1) > 0.02:
-            return f"its gradient reaches the optimizer {ratio:.3g} times as large; see clipping, loss scaling and zero_grad"
+            return f"the optimizer gets {ratio:.3g} times the gradient: see clipping and zero_grad"
     return ""
 
 
@@ -222,6 +232,18 @@ def _agreed(found: list[Gap], limits: _Limits, steps: int) -> str:
     return f"{text.listed(parts)} over {text.count(steps, 'step')} ({basis})" if parts else ""
 
 
+def _candidates_noise(
+    found: list[Gap], pairs: gaps.Pairs, theirs: Trace, again: Trace
+) -> Iterator[Gap]:
+    """The gaps between two traces of the candidate's gradients, in the baseline's terms."""
+    twin = {id(a): id(b) for a, b in pairs}
+    own = {gap.key: gap for gap in gaps.gradients(twins(theirs, again).pairs, theirs.driven)}
+    for gap in found:
+        if gap.quantity == GRADIENTS and gap.unit and (noise := own.get(twin[gap.key])):
+            factor = noise.unit / gap.unit
+            yield gap._replace(error=factor * noise.error, size=factor * noise.size)
+
+
 def _of_other_shapes(ours: Trace, theirs: Trace, single: Tracked) -> str:
     a, b = gaps.total_movement(ours), gaps.total_movement(theirs)
     if not ours.driven and abs(a - b) > 0.25 * max(a, b):  # Samples alone differ by up to 10%.
@@ -232,13 +254,14 @@ def _of_other_shapes(ours: Trace, theirs: Trace, single: Tracked) -> str:
 def judge(
     ours: Trace,
     theirs: Trace,
-    disturbed: Callable[[float], Trace | None],
+    disturbed: Callable[[int, float], Trace | None],
     tolerance: float | None = None,
 ) -> Verdict:
     """Both traces must have followed one plan.
 
     A network can amplify rounding far past a fixed tolerance. So before a difference counts, it is
-    held against what `disturbed(jitter)` shows: the baseline with its parameters rounded otherwise.
+    held against `disturbed(side, jitter)`: side 0, the baseline, with its parameters rounded
+    otherwise. Side 1 is asked only about gradients, if it computes in a lower precision.
     """
     limits = _Limits(level_of(ours, theirs), tolerance, ours.driven)
     pairs, *single = twins(ours, theirs)
@@ -263,9 +286,15 @@ def judge(
         enough = 1 if any(gap.spacing for gap in exceeding()) else 2 if worst > 3 else len(DRAWS)
         if not worst or number >= enough:
             break
-        if again := disturbed(factor * limits.level.jitter):
+        if again := disturbed(0, factor * limits.level.jitter):
             with suppress(Mismatch):  # Then this draw is no yardstick.
                 limits.widen(_gaps(ours, again, twins(ours, again).pairs))
+
+    coarser = level_of(theirs).jitter > level_of(ours).jitter
+    # Sums that cancel are much noisier in a low precision than any change of weights can show.
+    asks = coarser and not tolerance and {gap.quantity for gap in exceeding()} == {GRADIENTS}
+    if asks and (again := disturbed(1, limits.level.jitter)) and not non_finite(again):
+        limits.widen(list(_candidates_noise(found, pairs, theirs, again)))
 
     if over := exceeding():
         cause = [unlike[0].words] if unlike and UPDATES in {gap.quantity for gap in over} else []
@@ -277,8 +306,9 @@ def judge(
     if hidden:
         quantities = text.listed(quantity for quantity in ORDER if quantity in hidden)
         unchecked.append(f"{quantities}, where the baseline does not reproduce itself")
-    if not _trains(ours) and any(any(a.settings) for a, _ in pairs):
-        unchecked.append(f"{UPDATES}, which are too small to move any parameter")
+    trains = any(a.moved or any(a.settings) for a, _ in pairs)
+    if trains and not any(gap.quantity == UPDATES for gap in found):
+        unchecked.append(f"{UPDATES}, which are lost in the rounding of the parameters")
     elif not _trains(ours) and (ours.accumulating or theirs.accumulating):
         unchecked.append(f"{UPDATES}, since gradients were still being accumulated")
     if not found and not unchecked:

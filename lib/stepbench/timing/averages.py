@@ -1,32 +1,42 @@
 """Recognising moving averages of the parameters by their values, however they are stored."""
 
+from collections import defaultdict
+
 import numpy as np
 
 from stepbench.timing.traces import Copy, Tracked, epsilon
 
-MIN_LOOSE_ELEMENTS = 8  # Fewer could lie on a parameter's path by chance.
+MIN_ELEMENTS = 8  # Fewer could lie on a parameter's path by chance.
+GLANCE = 64  # elements that are looked at to find a tensor's parameter
 
 
-def attach(
-    parameters: list[Tracked], shape: tuple[int, ...], dtype: str, values: np.ndarray, loose: bool
-) -> bool:
-    """Add a tensor to the copies of each parameter that it follows. False if there is none.
+class Paths:
+    """An average stays, element by element, within the range that its parameter went through."""
 
-    An average stays, element by element, within the range that its parameter has been through.
-    A `loose` tensor is in no module, and may be anything, such as a momentum that started at 0.
-    """
-    attached = False
-    for parameter in parameters:
-        start = parameter.values[0]
-        if parameter.shape != shape or start.shape != values.shape:
-            continue
-        if loose and (values.size < MIN_LOOSE_ELEMENTS or not start.any()):
-            continue
-        path, rounding = np.array(parameter.values), epsilon(dtype, parameter.dtype) * abs(values)
-        slack = len(path) * rounding
-        inside = (path.min(0) - slack <= values) & (values <= path.max(0) + slack)
-        if inside.mean() >= 0.9:
-            snapshot = (abs(path - values) <= rounding).all(1).any()
+    def __init__(self, parameters: list[Tracked]) -> None:
+        self.by_shape: dict[tuple[int, ...], list[Tracked]] = defaultdict(list)
+        for parameter in parameters:
+            self.by_shape[parameter.shape].append(parameter)
+        self.ranges = {}
+        for shape, group in self.by_shape.items():
+            paths = np.array([[values[:GLANCE] for values in p.values] for p in group])
+            self.ranges[shape] = paths.min(1), paths.max(1)
+
+    def attach(self, shape: tuple[int, ...], dtype: str, values: np.ndarray, alone: bool) -> bool:
+        """Add a tensor to the copies of each parameter that it follows. False if there is none.
+
+        One found `alone`, in no module or list of copies, may also be a momentum that began at 0.
+        """
+        group = self.by_shape.get(shape)
+        if not group or group[0].values[0].shape != values.shape:
+            return False
+        rounding = epsilon(dtype, *(p.dtype for p in group)) * abs(values)
+        (low, high), slack = self.ranges[shape], len(group[0].values) * rounding[:GLANCE]
+        inside = (low - slack <= values[:GLANCE]) & (values[:GLANCE] <= high + slack)
+        followed = [p for p, share in zip(group, inside.mean(1), strict=True) if share >= 0.9]
+        if alone:
+            followed = [p for p in followed if values.size >= MIN_ELEMENTS and p.values[0].any()]
+        for parameter in followed:
+            snapshot = (abs(np.array(parameter.values) - values) <= rounding).all(1).any()
             parameter.copies.append(Copy(dtype, values, not snapshot))
-            attached = True
-    return attached
+        return bool(followed)

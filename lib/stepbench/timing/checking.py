@@ -5,12 +5,14 @@ One trace a side settles most comparisons. Where it leaves a question, both are 
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stepbench.timing import agreement, gaps, schedules
 from stepbench.timing.agreement import Verdict
+from stepbench.timing.gaps import GRADIENTS, UPDATES
 from stepbench.timing.traces import Plan, Trace, epsilon
 
 # Calls `module:function` with the arguments in a fresh process, on the side of that name.
@@ -18,13 +20,14 @@ Call = Callable[..., Any]
 
 FOLLOW_S, MAX_FOLLOW_S = 0.5, 8.0  # for following a schedule; and for reaching a known change
 MAX_FOLLOW_STEPS = 2500
+EPOCH_STEPS = 120  # how long to wait for a scheduler that has not been stepped yet
 
 
 class _Side:
     """One side's facts, and its traces by their plans."""
 
     def __init__(self, call: Call, name: str, payload: bytes, plan: Plan) -> None:
-        self._run = lambda plan, counted: call(name, "tracing:run", payload, plan, counted)
+        self._run = partial(call, name, "tracing:run", payload)
         found = self._run(plan, True) or self._run(plan._replace(driven=False), True)
         self.first: Trace = found[0]
         self.facts: dict[str, Any] = found[1]
@@ -47,26 +50,30 @@ def _judge(ours: _Side, theirs: _Side, plan: Plan, tolerance: float | None) -> V
         return None
     if a.driven or b.driven:
         pairs, *single = agreement.twins(a, b)
-        # A parameter that is frozen on one side is a plain difference.
-        unlike = any(
-            x.fed != y.fed and x.moved == y.moved for x, y in pairs if x.moved or x.fed and y.fed
-        )
+        # A parameter that moves on one side only is a plain difference.
+        unlike = any(x.fed != y.fed for x, y in pairs if (x.moved and y.moved) or (x.fed and y.fed))
         if unlike or any(single) or agreement.non_finite(a) or agreement.non_finite(b):
             return None
-    return agreement.judge(a, b, lambda x: ours.trace(plan._replace(jitter=x)), tolerance)
+
+    def disturbed(side: int, jitter: float) -> Trace | None:
+        return (ours, theirs)[side].trace(plan._replace(jitter=jitter))
+
+    return agreement.judge(a, b, disturbed, tolerance)
 
 
-def _on_real_gradients(ours: _Side, theirs: _Side, tolerance: float | None) -> Verdict:
-    plan = _real_plan(ours)
-    verdict = _judge(ours, theirs, plan, tolerance)
+def _noting(verdict: Verdict | None, how: str) -> Verdict | None:
+    return verdict and verdict._replace(words=f"{verdict.words}; compared {how}")
+
+
+def _on_real_gradients(ours: _Side, theirs: _Side, plan: Plan, tolerance: float | None) -> Verdict:
+    verdict = _judge(ours, theirs, _real_plan(ours)._replace(masks=plan.masks), tolerance)
     assert verdict is not None
     return verdict
 
 
 def _real_plan(side: _Side) -> Plan:
     """Up to the third update only, since rounding grows from each to the next."""
-    moved = np.any([p.updates.any(1) for p in side.first.parameters] or [[False]], axis=0)
-    updates = np.flatnonzero(moved)
+    updates = np.flatnonzero(np.any([p.updates.any(1) for p in side.first.parameters], axis=0))
     steps = int(updates[2]) + 1 if len(updates) > 2 else side.first.plan.steps
     return Plan(steps=steps, driven=False)
 
@@ -92,36 +99,38 @@ def _rounded_away(ours: _Side, theirs: _Side) -> bool:
     return gaps.share_lost(agreement.twins(a, b).pairs) > 0.25
 
 
-def _with_schedules(
-    ours: _Side, theirs: _Side, agreed: Verdict, tolerance: float | None
-) -> Verdict:
+def _steps_to_follow(doubts: list[schedules.Doubt], step_s: float) -> int:
+    """As far as the last doubt that there is time to reach."""
+    wanted = [(d.step, MAX_FOLLOW_S) if d.step else (EPOCH_STEPS, 4 * FOLLOW_S) for d in doubts]
+    affordable = [n for n, seconds in wanted if n * step_s <= seconds and n <= MAX_FOLLOW_STEPS]
+    return max([*affordable, min(int(FOLLOW_S / step_s), MAX_FOLLOW_STEPS)])
+
+
+def _with_schedules(ours: _Side, theirs: _Side, rest: Verdict, tolerance: float | None) -> Verdict:
     """Run on to where the learning rates may part, if there is time; else go by the forecast."""
     doubts = schedules.doubts(agreement.twins(ours.first, theirs.first).pairs)
     if not doubts:
-        return agreed
-    step_s, reached = max(ours.first.step_s, theirs.first.step_s), len(ours.first.results)
-    affordable = min(int(MAX_FOLLOW_S / step_s), MAX_FOLLOW_STEPS)
-    steps = max(doubt.step or 120 for doubt in doubts)
-    steps = min(max(steps if steps <= affordable else 0, int(FOLLOW_S / step_s)), affordable)
-    varied = False
+        return rest
+    reached, varied = len(ours.first.results), False
+    steps = _steps_to_follow(doubts, max(ours.first.step_s, theirs.first.step_s))
     if steps > reached:
         a, b = (side.trace(Plan(steps, brief=True)) for side in (ours, theirs))
         later = agreement.judge_later(a, b, tolerance) if a and b else Verdict(None, "")
         if later.same is False:
             return later
-        if a and later.same:
-            reached = steps
-            varied = any(len({s.get("lr") for s in p.settings if s}) > 1 for p in a.parameters)
+        if a and b and later.same:
+            rates = [{s.get("lr") for s in p.settings if s} for p in a.parameters + b.parameters]
+            reached, varied = steps, any(len(seen) > 1 for seen in rates)
     # Rates that changed alike answer a doubt that is only about when the schedulers are stepped.
-    left = [d for d in doubts if (d.step > reached if d.step else d.same is False or not varied)]
+    left = [d for d in doubts if not varied or (d.step > reached if d.step else d.same is False)]
     for doubt in left:
         if doubt.same is False:
             return Verdict(False, doubt.words)
     for doubt in left:
         if doubt.same is None:
             words = f"unchecked: learning rates after step {reached}, since {doubt.words}"
-            return Verdict(None, f"{words}; {agreed.words}")
-    return Verdict(agreed.same, f"{agreed.words}; learning rates agree over {reached} steps")
+            return Verdict(None, f"{words}; {rest.words}")
+    return Verdict(rest.same, f"{rest.words}; learning rates agree over {reached} steps")
 
 
 def _verdict(ours: _Side, theirs: _Side, tolerance: float | None) -> Verdict:
@@ -129,26 +138,19 @@ def _verdict(ours: _Side, theirs: _Side, tolerance: float | None) -> Verdict:
     verdict = _judge(ours, theirs, plan, tolerance)
     if verdict and not verdict.same and _masks_are_split_otherwise(ours.first, theirs.first):
         plan = plan._replace(masks=False)
-        verdict = _judge(ours, theirs, plan, tolerance)
+        verdict = _noting(_judge(ours, theirs, plan, tolerance), "without dropout's masks")
     if verdict is None:
-        verdict = _on_real_gradients(ours, theirs, tolerance)
-    elif (
-        verdict.same is False
-        and ours.first.driven
-        and verdict.failed >= {gaps.GRADIENTS, gaps.UPDATES}
-    ):
+        verdict = _on_real_gradients(ours, theirs, plan, tolerance)
+    elif verdict.same is False and ours.first.driven and verdict.failed >= {GRADIENTS, UPDATES}:
         # The update may undo what differs in the gradients, as with a loss that is scaled by hand.
-        real = _on_real_gradients(ours, theirs, tolerance)
+        real = _on_real_gradients(ours, theirs, plan, tolerance)
         verdict = verdict if real.same is False else real
-    elif verdict.same is None and verdict.failed and ours.first.buffers:
+    elif verdict.same is None and verdict.failed and ours.first.normalises:
         calm = _judge(ours, theirs, plan._replace(calm=True), tolerance)
         if calm and calm.same is not None:
-            verdict = calm._replace(
-                words=f"{calm.words}; batch-norm biases were raised to tame rounding"
-            )
+            verdict = _noting(calm, "with normalisation biases raised, to tame rounding") or calm
     if verdict.same and _rounded_away(ours, theirs):
-        words = "unchecked: parameter updates, which one side's 16-bit parameters round away"
-        verdict = Verdict(None, words)
+        verdict = Verdict(None, f"unchecked: {UPDATES}, which 16-bit parameters round away")
     return verdict if verdict.same is False else _with_schedules(ours, theirs, verdict, tolerance)
 
 

@@ -15,7 +15,7 @@ RETURNS, GRADIENTS, UPDATES = "returned values", "gradients", "parameter updates
 AVERAGES, BUFFERS = "weight averages", "buffers"
 STATISTICS = ("running_mean", "running_var")
 MIN_FILL = 20  # A value that masks out others is at least this large.
-ZERO = 32  # A gradient within this many roundings of the largest may be a true zero.
+ZERO = 256  # A gradient within this many roundings of its neighbours may be a true zero.
 
 Pairs = list[tuple[Tracked, Tracked]]
 
@@ -32,7 +32,8 @@ class Gap(NamedTuple):
     key: int  # tells apart the baseline's tensors of one label
     error: np.ndarray
     size: np.ndarray  # the difference in norm alone, which noise in the direction leaves alone
-    share: float = 1.0  # its elements' size over that of the largest tensor of the quantity
+    share: float = 1.0  # its elements' size over that of the largest tensor near it
+    unit: float = 1.0  # the baseline's norm, of which the errors are shares
     zero: bool = False  # whether the baseline's is no more than the rounding of that one
     spacing: float | None = None  # set if only this rounding of stored numbers separates the sides
 
@@ -107,13 +108,14 @@ def _among(
     A row holds the baseline's record, both sides' steps, their rounding and their elements.
     """
     sizes = [[_norms(x).max() / math.sqrt(count) for x in (a, b)] for _, a, b, _, count in rows]
-    largest = max((ours for ours, _ in sizes), default=0.0)
-    for (tensor, a, b, rounding, count), size in zip(rows, sizes, strict=True):
+    for index, (tensor, a, b, rounding, count) in enumerate(rows):
+        # Sizes span decades in a deep network, so only the neighbours say what is tiny.
+        largest = max(ours for ours, _ in sizes[max(0, index - 2) : index + 3])
         zero = ZERO * min(epsilon(tensor.dtype), epsilon("float32")) * largest * math.sqrt(count)
         error, apart = _apart(a, b, rounding + zero, pooled=quantity == GRADIENTS)
-        share = max(size) / largest if largest else 1.0
+        share = max(sizes[index]) / largest if largest else 1.0
         is_zero = bool(a.any() and _norms(a).max() < zero)
-        yield Gap(quantity, tensor.label, id(tensor), error, apart, share, is_zero)
+        yield Gap(quantity, tensor.label, id(tensor), error, apart, share, _norms(a).max(), is_zero)
 
 
 def gradients(pairs: Pairs, driven: bool) -> Iterator[Gap]:
@@ -136,10 +138,14 @@ def gradients(pairs: Pairs, driven: bool) -> Iterator[Gap]:
 
 
 def _by_element(ours: np.ndarray, theirs: np.ndarray, rounding: np.ndarray) -> np.ndarray:
-    """The relative error that 2% of the elements exceed, each against its largest move so far."""
+    """At each step, the relative error that 2% of the elements exceed, of those that can show one.
+
+    Each element is held against its largest move so far.
+    """
     scale = np.maximum.accumulate(np.maximum(abs(ours), abs(theirs)))
     errors = np.maximum(0, abs(ours - theirs) - rounding) / (scale + 1e-300)
-    return np.asarray(np.quantile(errors, 0.98, axis=1, method="higher"))
+    spared = (2 * scale > rounding).sum(1) // 50
+    return np.asarray(np.sort(errors)[np.arange(len(errors)), -1 - spared])
 
 
 def _decays_otherwise(ours: Tracked, theirs: Tracked) -> bool:
@@ -155,6 +161,7 @@ def _decays_otherwise(ours: Tracked, theirs: Tracked) -> bool:
 
 
 def updates(pairs: Pairs, driven: bool) -> Iterator[Gap]:
+    """Of the parameters that move by more than they round."""
     for ours, theirs in pairs:
         if not (ours.moved or theirs.moved):
             continue
@@ -162,12 +169,15 @@ def updates(pairs: Pairs, driven: bool) -> Iterator[Gap]:
         rounding = spacing * np.maximum(values[1:], values[:-1])
         if "float16" in (ours.dtype, theirs.dtype):
             rounding += 2**-24  # its smallest number
+        moves = np.maximum(abs(ours.updates), abs(theirs.updates))
         if driven and "real" not in ours.fed:
+            if not (moves > 4 * rounding).any():
+                continue
             error = _by_element(ours.updates, theirs.updates, 2 * rounding)
             yield Gap(UPDATES, ours.label, id(ours), error, 0 * error, spacing=spacing)
         elif _decays_otherwise(ours, theirs):
             raise Mismatch(f"the weight decay of {ours.label} differs")
-        else:
+        elif (_norms(moves) > 2 * _norms(rounding)).any():
             error, size = _apart(ours.updates, theirs.updates, _norms(rounding) / 2)
             yield Gap(UPDATES, ours.label, id(ours), error, size)
 

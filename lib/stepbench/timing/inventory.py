@@ -22,6 +22,17 @@ def usable(tensor: Tensor | None) -> bool:
     )
 
 
+def kept_with(tensors: list[Tensor]) -> set[int]:
+    """The ids of everything in the lists and dicts that hold mainly these tensors."""
+    known, found = set(map(id, tensors)), set()
+    for holder in gc.get_referrers(*tensors) if tensors else ():
+        if issubclass(type(holder), list | dict):
+            held = set(map(id, holder.values() if isinstance(holder, dict) else holder))
+            if 3 * len(held & known) >= len(held):
+                found |= held
+    return found
+
+
 class Inventory:
     """What is alive in this process now. A step is a closure, so there is nobody to ask."""
 

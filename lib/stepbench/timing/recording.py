@@ -20,12 +20,13 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stepbench.timing import averages, schedules, settings
-from stepbench.timing.inventory import Inventory, usable
+from stepbench.timing.inventory import Inventory, kept_with, usable
 from stepbench.timing.traces import Plan, Tracked
 
 ELEMENTS = 1021  # kept of each tensor; a prime, so that folding does not line up with its rows
 BRIEF_ELEMENTS = 31
 ORDINARY, LARGE = 1e-2, 1e2  # the sizes of test gradients
+NORMS = _NormBase, nn.LayerNorm, nn.GroupNorm
 CALM_SHIFT = 2.0
 
 
@@ -74,6 +75,11 @@ def _test_gradient(like: Tensor, seed: int, step: int, size: float) -> Tensor:
         pattern[10::16] *= 1e-6
     tile = torch.from_numpy(pattern).to(like.dtype).to(like.device)
     return tile.repeat(math.ceil(like.numel() / len(tile)))[: like.numel()].view(like.shape)
+
+
+def _capturing() -> bool:
+    """Whether a CUDA graph is being recorded, which reading a tensor would break."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class _Follower:
@@ -137,7 +143,7 @@ class Recorder:
 
     def _adopt_module(self, prefix: str, module: nn.Module, *_: Any) -> None:
         for name, parameter in module.named_parameters(recurse=False):
-            calm = self.plan.calm and name == "bias" and isinstance(module, _NormBase)
+            calm = self.plan.calm and name == "bias" and isinstance(module, NORMS)
             self._adopt(prefix + name, parameter, CALM_SHIFT if calm else 0.0)
         for name, buffer in module.named_buffers(recurse=False):
             if usable(buffer) and (module, name) not in self.buffers and not self.plan.brief:
@@ -167,7 +173,7 @@ class Recorder:
         self.spent += time.perf_counter() - began
 
     def _on_gradient(self, follower: _Follower, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None:
+        if gradient is None or _capturing():
             return None
         with self._off_the_clock():
             scale = self.found.scalers[0].get_scale() if self.found.scalers else 1.0
@@ -188,7 +194,7 @@ class Recorder:
             return _test_gradient(gradient, follower.seed, self.number, size)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling():  # A compiled optimizer is judged by its updates alone.
+        if torch.compiler.is_compiling() or _capturing():  # Then its updates must speak for it.
             return
         with self._off_the_clock():
             scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales by itself.
@@ -233,8 +239,9 @@ class Recorder:
         """Modules and optimizers may be made in the first step. Its loose tensors are scratch."""
         self.found = Inventory()
         self.found.tensors = []
-        self.plan = self.plan._replace(jitter=0.0, calm=False)
+        plan, self.plan = self.plan, self.plan._replace(jitter=0.0, calm=False)
         self._adopt_all()
+        self.plan = plan
 
     @property
     def updated(self) -> bool:
@@ -249,6 +256,11 @@ class Recorder:
         """Whether the latest step added to the gradients of the one before."""
         return any(follower.carried for follower in self.followers.values())
 
+    @property
+    def fed(self) -> list[Tensor]:
+        """The parameters that have had a test gradient."""
+        return [f.tensor for f in self.followers.values() if "test" in f.record.fed]
+
     def stop(self) -> None:
         for hook in self.hooks:
             hook.remove()
@@ -258,20 +270,30 @@ class Recorder:
         trained = [f.record for f in self.followers.values() if f.record.has_gradient]
         if any(record.fed for record in trained):  # Master weights are copies too.
             trained = [record for record in trained if record.fed]
-        others = [f.record for f in self.followers.values() if f.record not in trained]
-        trained_moved = [record for record in trained if record.moved]
-        copies = [
-            other
-            for other in others
-            if averages.attach(trained_moved, other.shape, other.dtype, other.values[-1], False)
-        ]
-        shapes = {record.shape for record in trained_moved}
-        for tensor in Inventory().tensors if shapes and not self.plan.brief else ():
-            if id(tensor) not in self.followers and usable(tensor) and tensor.shape in shapes:
-                with suppress(RuntimeError):  # Compilers and vmap leave tensors without storage.
-                    values = sample(tensor, self.elements)
-                    averages.attach(trained_moved, tensor.shape, dtype_of(tensor), values, True)
+        paths = averages.Paths([record for record in trained if record.moved])
+        others = {f.record for f in self.followers.values()} - set(trained)
+        copies = {o for o in others if paths.attach(o.shape, o.dtype, o.values[-1], alone=False)}
+        if paths.by_shape and not (self.plan.brief or self.plan.jitter):
+            self._attach_loose(paths)
         return [f.record for f in self.followers.values() if f.record not in copies]
+
+    def _attach_loose(self, paths: averages.Paths) -> None:
+        def attach(tensor: Tensor, alone: bool) -> bool:
+            with suppress(RuntimeError):  # Compilers and vmap leave tensors without storage.
+                values = sample(tensor, self.elements)
+                return paths.attach(tensor.shape, dtype_of(tensor), values, alone)
+            return False
+
+        loose = {
+            id(tensor): tensor
+            for tensor in Inventory().tensors
+            if id(tensor) not in self.followers
+            and usable(tensor)
+            and tensor.shape in paths.by_shape
+        }
+        copies = [loose.pop(key) for key in list(loose) if attach(loose[key], alone=True)]
+        for key in loose.keys() & kept_with(copies):
+            attach(loose[key], alone=False)
 
     def forecast(self) -> None:
         """Attach each parameter's schedule. This uses the schedulers up."""

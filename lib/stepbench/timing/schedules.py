@@ -1,5 +1,6 @@
 """Learning-rate schedules, which may part long after the steps that the check traces."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -64,12 +65,19 @@ def _parting(ours: np.ndarray, theirs: np.ndarray) -> int | None:
     return next((int(np.argmax(apart > x)) for x in (0.05, 1e-6) if (apart > x).any()), None)
 
 
+def _when(schedule: Schedule, index: int, steps: int) -> int:
+    """The step by which that entry of the forecast is in force, at the pace seen in `steps`."""
+    return steps + (index + 2) * math.ceil(steps / schedule.advanced)
+
+
 def _of_two(ours: Schedule, theirs: Schedule, steps: int) -> Doubt | None:
     """Both sides step their schedulers, or neither has yet."""
     if (index := _parting(ours.rates, theirs.rates)) is not None:
         rates = settings.contrast(ours.rates[index], theirs.rates[index])
-        words = f"lr will be {rates} at step {steps + index + 2} of the schedule"
-        return Doubt(words, steps + index + 3 if ours.advanced else None, False)
+        if not ours.advanced:
+            return Doubt(f"lr will be {rates} after {index} steps of the scheduler", None, False)
+        step = _when(ours, index, steps)
+        return Doubt(f"lr will be {rates} by step {step}", step, False)
     if not (ours.complete and theirs.complete):
         for name, value in ours.settings.items():
             if not settings.close(value, other := theirs.settings.get(name, value)):
@@ -97,11 +105,11 @@ def _of_one(schedule: Schedule, side: str, other: Tracked) -> Doubt | None:
     )
     if not schedule.advanced:
         return Doubt(words, None, None)
+    step = None if index is None else _when(schedule, index, steps)
     if index is not None:
-        words += f", which takes lr from {now:.4g} to {rates[index]:.4g}"
-        words += f" by step {steps + index + 2}"
+        words += f", which takes lr from {now:.4g} to {rates[index]:.4g} by step {step}"
     same = True if len(set(seen)) > 1 else False if seen and not other.sets_rate else None
-    return Doubt(words, None if index is None else steps + index + 3, same)
+    return Doubt(words, step, same)
 
 
 def doubts(pairs: list[tuple[Tracked, Tracked]]) -> list[Doubt]:

@@ -1,5 +1,6 @@
 """Optimizer settings: reading those that alter the arithmetic, and naming one that differs."""
 
+import math
 from collections.abc import Iterator
 from numbers import Real
 from typing import Any, NamedTuple
@@ -46,7 +47,7 @@ def close(ours: Any, theirs: Any, tolerance: float = 1e-6) -> bool:
     if isinstance(ours, tuple) and isinstance(theirs, tuple) and len(ours) == len(theirs):
         return all(close(a, b, tolerance) for a, b in zip(ours, theirs, strict=True))
     if isinstance(ours, int | float) and isinstance(theirs, int | float):
-        return abs(ours - theirs) <= tolerance * max(abs(ours), abs(theirs)) + 1e-15
+        return math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=1e-20)
     return bool(ours == theirs)
 
 

@@ -90,6 +90,7 @@ class Trace(NamedTuple):
     plan: Plan = Plan()
     accumulating: bool = False  # It has an optimizer, and was still adding up gradients for it.
     dropouts: tuple[tuple[float, int], ...] = ()  # each mask's rate and size in the first step
+    normalises: bool = False  # whether a calm plan would alter it
     step_s: float = 0.0  # with the cost of recording
 
     @property

@@ -13,11 +13,11 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from stepbench.timing import case, child, devices, masks, memory
 from stepbench.timing.clock import Clock, Step
 from stepbench.timing.packing import unpack
-from stepbench.timing.recording import Recorder, dtype_of, sample
+from stepbench.timing.recording import NORMS, Recorder, dtype_of, sample
 from stepbench.timing.traces import Plan, Returned, Trace
 
 MIN_STEPS = 3
-CHEAP_STEPS, CHEAP_S = 12, 0.1  # Training is followed further while that takes no longer.
+CHEAP_STEPS, CHEAP_S = 12, 0.2  # Training is followed further while that takes no longer.
 MAX_STEPS, MAX_S = 200, 5.0  # for a step that accumulates gradients and updates now and then
 RETURNED_ELEMENTS = 2**20
 
@@ -57,6 +57,7 @@ class _Steps:
 
     def __init__(self, step: Step, plan: Plan, clock: Clock) -> None:
         self.step, self.plan, self.clock = step, plan, clock
+        clock.warm(lambda: None)  # It now knows the devices that the build took.
         self.recorder = Recorder(plan, clock.wait)
         self.results: list[dict[str, Returned]] = []
         self.times: list[float] = []  # of the step alone
@@ -81,16 +82,17 @@ class _Steps:
             return taken < (self.plan.large_from or self.plan.steps + 1) - 1
         if taken < MIN_STEPS:
             return True
-        if not self.updates:  # Without an optimizer, it is likely a plain forward and backward.
-            patience = MAX_S if self.recorder.found.optimizers else CHEAP_S
-            return self.recorder.accumulating and taken < MAX_STEPS and spent < patience
-        cheap = taken < CHEAP_STEPS - 1 and spent < CHEAP_S
-        return cheap or (self.updates < 2 and taken < MAX_STEPS and spent < MAX_S)
+        if self.recorder.fed and taken < CHEAP_STEPS - 1 and spent < CHEAP_S:
+            return True
+        if self.updates >= 2 or not (self.updates or self.recorder.accumulating):
+            return False
+        # With no update and no optimizer, it is likely a plain forward and backward pass.
+        expected = self.updates or self.recorder.found.optimizers or taken < 16
+        return taken < MAX_STEPS and spent < (MAX_S if expected else CHEAP_S)
 
     def end_on_large_gradients(self) -> Plan:
         """One more update, to wake any clipping. Returns the plan that other traces must follow."""
-        taken, followers = len(self.times), self.recorder.followers.values()
-        driven = [follower.tensor for follower in followers if "test" in follower.record.fed]
+        taken, driven = len(self.times), self.recorder.fed
         if self.plan.steps is None and not (driven and self.updates):
             return self.plan._replace(steps=taken)
         if self.plan.steps == taken:
@@ -133,7 +135,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, dict[s
             footprint = peak.footprint()
             plan = steps.end_on_large_gradients()
         except Exception:
-            if any("test" in follower.record.fed for follower in recorder.followers.values()):
+            if recorder.fed:
                 return None
             raise
     recorder.stop()
@@ -145,6 +147,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, dict[s
         plan=plan,
         accumulating=recorder.accumulating and bool(recorder.found.optimizers),
         dropouts=dropouts,
+        normalises=any(isinstance(module, NORMS) for _, module in recorder.found.modules),
         step_s=min(steps.costs),
     )
     if not counted:
@@ -153,6 +156,6 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, dict[s
     ran = case.survey(step, clock)
     recorder.forecast()
     case.check_took_effect(params, ran)
-    facts = {"build_s": build_s, "first_step_s": steps.times[0], "step_s": min(steps.times)}
-    facts |= {"notes": notes + ran["notes"], "inherited": child.inherited, "inputs": {}}
-    return trace._replace(precisions=_precisions(ran)), ran | facts | footprint
+    times = {"build_s": build_s, "first_step_s": steps.times[0], "step_s": min(steps.times)}
+    facts = {"notes": notes + ran["notes"], "inherited": child.inherited, "inputs": {}}
+    return trace._replace(precisions=_precisions(ran)), ran | times | facts | footprint

@@ -1,0 +1,22 @@
+"""Running the check of results on two builds, without timing them."""
+
+from functools import lru_cache
+
+from stepbench.timing.checking import Checker
+from stepbench.timing.packing import pack
+from stepbench.timing.worker import Worker
+
+
+def call(_side, *request):
+    with Worker() as worker:
+        return worker.call(*request, timeout=120)
+
+
+@lru_cache(4)
+def _checker(payload):
+    return Checker(call, "baseline", payload)
+
+
+def judge(baseline, candidate, **options):
+    checker = _checker(pack(baseline, {}))
+    return checker.examine("candidate", pack(candidate, {}), **options)["check"]
