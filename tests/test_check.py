@@ -80,7 +80,8 @@ def training(
         if count % every:
             return
         for weight in weights:
-            weight.grad /= unscale
+            if weight.requires_grad:
+                weight.grad /= unscale
         if clip:
             nn.utils.clip_grad_norm_(weights, clip)
         if rate:
@@ -133,6 +134,8 @@ def check(shared, change):
         ({"schedule": drops_at(40)}, {"schedule": None}, "lr is 1e-05 in the baseline and 0.0001"),
         ({"schedule": drops_at(9000)}, {"schedule": None}, "only the baseline steps a scheduler"),
         ({"schedule": drops_at(10**5)}, {"schedule": drops_at(10**6)}, "step_size is 100000"),
+        ({"schedule": drops_at(400)}, {"schedule": drops_at(500)}, "by step 401"),
+        ({"depth": 3}, {"alter": lambda m: m[4].weight.requires_grad_(False)}, "in 4.weight"),
         ({"depth": 30}, {"maximize": True}, "maximize is False"),
         ({"depth": 30}, {"negated": "31.weight"}, "in 31.weight"),
     ],

@@ -329,8 +329,7 @@ def judge_later(ours: Trace, theirs: Trace, tolerance: float | None) -> Verdict:
     driven = [(a, b) for a, b in pairs if a.fed == b.fed == {"test"}]
     over = [gap for gap in gaps.updates(driven, True) if (limits.excess(gap)[0] > 1).sum() > 1]
     for difference in settings.differences(pairs, tolerance):
-        if difference.decisive or over or not driven:
-            return Verdict(False, difference.words)
+        return Verdict(False, difference.words)
     if over:
         return Verdict(False, _failure(over, limits, pairs))
     seen = driven or any(any(a.settings) and any(b.settings) for a, b in pairs)

@@ -101,7 +101,7 @@ def _rounded_away(ours: _Side, theirs: _Side) -> bool:
 
 def _steps_to_follow(doubts: list[schedules.Doubt], step_s: float) -> int:
     """As far as the last doubt that there is time to reach."""
-    wanted = [(d.step, MAX_FOLLOW_S) if d.step else (EPOCH_STEPS, 4 * FOLLOW_S) for d in doubts]
+    wanted = [(d.step + 2, MAX_FOLLOW_S) if d.step else (EPOCH_STEPS, 4 * FOLLOW_S) for d in doubts]
     affordable = [n for n, seconds in wanted if n * step_s <= seconds and n <= MAX_FOLLOW_STEPS]
     return max([*affordable, min(int(FOLLOW_S / step_s), MAX_FOLLOW_STEPS)])
 
@@ -111,6 +111,9 @@ def _with_schedules(ours: _Side, theirs: _Side, rest: Verdict, tolerance: float 
     doubts = schedules.doubts(agreement.twins(ours.first, theirs.first).pairs)
     if not doubts:
         return rest
+    for doubt in doubts:
+        if doubt.certain:
+            return Verdict(False, doubt.words)
     reached, varied = len(ours.first.results), False
     steps = _steps_to_follow(doubts, max(ours.first.step_s, theirs.first.step_s))
     if steps > reached:

@@ -267,15 +267,15 @@ class Recorder:
 
     def parameters(self) -> list[Tracked]:
         """The records, with the copies of each parameter attached and not listed themselves."""
-        trained = [f.record for f in self.followers.values() if f.record.has_gradient]
-        if any(record.fed for record in trained):  # Master weights are copies too.
-            trained = [record for record in trained if record.fed]
+        records = [follower.record for follower in self.followers.values()]
+        # Master weights have gradients, but not from autograd, and so count as copies.
+        trained = [r for r in records if r.fed] or [r for r in records if r.has_gradient]
         paths = averages.Paths([record for record in trained if record.moved])
-        others = {f.record for f in self.followers.values()} - set(trained)
+        others = [record for record in set(records) - set(trained) if record.moved]
         copies = {o for o in others if paths.attach(o.shape, o.dtype, o.values[-1], alone=False)}
         if paths.by_shape and not (self.plan.brief or self.plan.jitter):
             self._attach_loose(paths)
-        return [f.record for f in self.followers.values() if f.record not in copies]
+        return [record for record in records if record not in copies]
 
     def _attach_loose(self, paths: averages.Paths) -> None:
         def attach(tensor: Tensor, alone: bool) -> bool:

@@ -21,6 +21,7 @@ class Doubt(NamedTuple):
     words: str
     step: int | None  # by which it would show, if that is known
     same: bool | None  # the answer if the check cannot run that far
+    certain: bool = False  # whether running further could only confirm it
 
 
 def _numbers(value: Any) -> Iterator[int]:
@@ -61,13 +62,13 @@ def forecast(optimizer: Any, schedulers: list[Any], began: dict[int, int]) -> li
 def _parting(ours: np.ndarray, theirs: np.ndarray) -> int | None:
     """The first index at which two forecasts are clearly apart, or else at all."""
     a, b = ours[: len(theirs)], theirs[: len(ours)]
-    apart = abs(a - b) / max(a.max(), b.max(), 1e-300)
+    apart = abs(a - b) / np.max([*a, *b, 1e-300])
     return next((int(np.argmax(apart > x)) for x in (0.05, 1e-6) if (apart > x).any()), None)
 
 
 def _when(schedule: Schedule, index: int, steps: int) -> int:
     """The step by which that entry of the forecast is in force, at the pace seen in `steps`."""
-    return steps + (index + 2) * math.ceil(steps / schedule.advanced)
+    return steps + (index + 2) * math.ceil((steps + 1) / schedule.advanced)
 
 
 def _of_two(ours: Schedule, theirs: Schedule, steps: int) -> Doubt | None:
@@ -77,7 +78,10 @@ def _of_two(ours: Schedule, theirs: Schedule, steps: int) -> Doubt | None:
         if not ours.advanced:
             return Doubt(f"lr will be {rates} after {index} steps of the scheduler", None, False)
         step = _when(ours, index, steps)
-        return Doubt(f"lr will be {rates} by step {step}", step, False)
+        # A scheduler that is stepped before the optimizer runs one ahead, to the same effect.
+        shifted = _parting(ours.rates[1:], theirs.rates), _parting(ours.rates, theirs.rates[1:])
+        certain = ours.advanced == theirs.advanced > steps and None not in shifted
+        return Doubt(f"lr will be {rates} by step {step}", step, False, certain)
     if not (ours.complete and theirs.complete):
         for name, value in ours.settings.items():
             if not settings.close(value, other := theirs.settings.get(name, value)):

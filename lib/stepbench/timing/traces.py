@@ -36,7 +36,7 @@ class Schedule(NamedTuple):
 
     name: str
     settings: dict[str, Any]
-    advanced: int  # how often they were stepped during the trace
+    advanced: int  # how often they were stepped in the trace and the counted step after it
     rates: np.ndarray  # from two steps after the trace on, if they are stepped every time
     complete: bool  # whether `rates` reach as far as the settings do
 
