@@ -6,6 +6,7 @@ import sys
 import equations
 import forces
 import harness
+import mistakes
 import others
 import tuning
 import uneven
@@ -18,6 +19,7 @@ BENCHMARKS = (
     harness.BENCHMARKS
     | verdicts.BENCHMARKS
     | uneven.BENCHMARKS
+    | mistakes.BENCHMARKS
     | forces.BENCHMARKS
     | equations.BENCHMARKS
     | others.BENCHMARKS

@@ -62,6 +62,7 @@ def by_hand(species, x):
     return out
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(
     ("species", "x"),
@@ -87,6 +88,7 @@ def test_the_formulas(backend, species, x):
     assert all(each.isfinite().all() for each in found)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 def test_torchanis_golden_vectors(external, backend, dtype, tolerance):
@@ -162,6 +164,7 @@ def test_rotation_translation_permutation_and_padding_change_nothing(backend):
     assert all(each.isfinite().all() and not each[padded < 0].any() for each in found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "threads"), [((1, 132, 2.0), 1), ((37, 11, 5.0), 2)], ids=["dense", "threaded"]
 )
@@ -228,6 +231,7 @@ def test_the_self_check_finds_a_fault_in_any_pass(broken):
         fused.self_check(faulty, torch.device("cpu"), torch.float32)
 
 
+@pytest.mark.slow
 def test_a_new_process_loads_the_kernel_from_disk_and_keeps_torchs_threads():
     torch.set_num_threads(2)
     aev(*cluster(4, 3, 3))

@@ -50,6 +50,7 @@ def test_the_gradient_check_passes_and_can_fail(data, restore_flags, monkeypatch
     assert "DIFFERENT" in view.gradient_finding(training.gradient_gaps(data, "cpu"))
 
 
+@pytest.mark.slow
 def test_forces_in_the_loss_lower_the_held_out_force_error(data, restore_flags):
     ends = {}
     for target in training.TARGETS:

@@ -16,10 +16,12 @@ def check(name, **variables):
     return subprocess.check_output(command, env=os.environ | variables, text=True)
 
 
+@pytest.mark.slow
 def test_every_pass_is_right_in_the_interpreter():
     assert "atoms 0 and 1 of molecule 0 coincide" in check("interpret", TRITON_INTERPRET="1")
 
 
+@pytest.mark.slow
 def test_every_pass_compiles_for_ampere_and_hopper(tmp_path):
     sizes = [
         int(line.split()[-1])

@@ -21,6 +21,7 @@ def test_each_gradient_of_a_convolution_costs_one_forward_pass(kind, groups, inp
     assert census.take(lambda: layer(x).sum().backward())["flops"] == passes * forward
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "resnext50_32x4d", "vit_b_32"])
 def test_models_agree_with_torchvision(name):
     with torch.device("meta"):

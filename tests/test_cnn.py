@@ -18,6 +18,7 @@ def test_the_classic_models_are_32_of_torchvisions():
     assert len(set(cnn.CLASSIC) & set(zoo.torchvision_models())) == 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "size"),
     [

@@ -153,6 +153,7 @@ def sleeper(seconds=0.001, value=1.0):
     return step
 
 
+@pytest.mark.slow
 def test_several_candidates_are_stored_and_replayed(tmp_path):
     candidates = {"right": sleeper, "wrong": partial(sleeper, value=1.01)}
     options = {"seconds": 0.05, "out": tmp_path, "name": "../sleep"}
@@ -170,6 +171,7 @@ def test_several_candidates_are_stored_and_replayed(tmp_path):
     assert not sb.compare(partial(sleeper, 0.004), candidates, **options).details["reused"]
 
 
+@pytest.mark.slow
 def test_settings_stay_on_their_side_and_each_round_builds_anew(tmp_path):
     def build(meddles):
         host, _ = install()
@@ -192,6 +194,7 @@ def test_settings_stay_on_their_side_and_each_round_builds_anew(tmp_path):
     assert [server.children() for server in psutil.Process().children()] == [[]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", ["CUDA out of memory", "CUDA-capable device is busy"])
 def test_sides_that_do_not_fit_together_still_compare(tmp_path, message):
     def hog():
@@ -221,6 +224,7 @@ def test_nan_after_the_checked_steps_does_not_pass():
     )
 
 
+@pytest.mark.slow
 def test_settings_that_both_sides_inherit_are_named(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     assert "calling process's cudnn_benchmark True" in repr(sb.compare(sleeper, sleeper, 0.05))

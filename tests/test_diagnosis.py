@@ -149,6 +149,7 @@ def test_doctor_notices_a_wrong_clock(one, three, overrun, sound):
     )
 
 
+@pytest.mark.slow
 def test_doctor_runs_and_is_fit_to_paste(capsys):
     main(["doctor"])  # Its verdict on the clock depends on the machine's load.
     said = capsys.readouterr().out

@@ -160,6 +160,7 @@ def test_timm(tmp_path):
         sb.load(put(tmp_path, TIMM, TIMM_TEXT + "Total,512,6.956,1536,3.5\n"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:skipped")
 def test_the_whole_corpus(external, monkeypatch):
     root = external / "gpu-results"
@@ -209,6 +210,7 @@ def test_data_clones_the_pinned_commit_and_outlives_a_source_that_fails(tmp_path
     assert fetch(one=("origin", "main")) == 2
 
 
+@pytest.mark.slow
 def test_load_reads_what_classic_wrote_and_a_rerun_loses_nothing(tmp_path, capsys):
     flags = [
         "classic",

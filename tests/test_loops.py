@@ -43,6 +43,7 @@ def compare(baseline, candidate, seconds=0.05, **options):
     return sb.compare(baseline, candidate, seconds, progress=False, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ours", "theirs", "before", "after"),
     [
@@ -67,6 +68,7 @@ def test_the_speed_up_is_the_loops(ours, theirs, before, after):
         assert spent == approx(getattr(result.step, side))
 
 
+@pytest.mark.slow
 def test_a_cost_at_other_steps_in_each_build_counts():
     def chancy():
         offset = random.SystemRandom().randrange(22)
@@ -75,6 +77,7 @@ def test_a_cost_at_other_steps_in_each_build_counts():
     assert compare(partial(loop, 10), chancy).speedup == approx(10 / 18)
 
 
+@pytest.mark.slow
 def test_a_step_that_is_seen_once_is_too_thin_and_more_steps_settle_it():
     sides = partial(loop, 10), partial(loop, 8, every(100, 1000))
     thin, far = compare(*sides), compare(*sides, steps=480)
@@ -106,6 +109,7 @@ def overlapped(host_ms, has_events=True):
     return step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_events", [True, False])
 def test_host_work_that_the_device_hides_gains_nothing(has_events):
     sides = {
@@ -150,6 +154,7 @@ def test_a_sweeps_rates_are_the_loops(tmp_path):
     assert (row.median_s, row.loop_s, row.throughput) == approx((0.01, 0.02, 8 / 0.02))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[16, 32, 64, 96, 112], [8] * 40 + [64] * 40, range(1, 2000)])
 def test_flops_and_samples_are_those_of_the_timed_steps(lengths):
     def build():
@@ -182,6 +187,7 @@ def test_a_full_collection_visits_what_it_would_in_a_script():
     assert sb.measure(build, 0.01).median > 0
 
 
+@pytest.mark.slow
 def test_sides_that_work_in_the_background_are_never_paused():
     def prefetching():
         threading.Thread(target=time.sleep, args=[600], daemon=True).start()
@@ -212,6 +218,7 @@ def test_noise_is_rarely_taken_for_unevenness_and_a_small_cost_is_found_in_it():
     assert np.mean([loops.uneven(noisy(small)) for _ in range(100)]) >= 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build_number", [2, 4])
 @pytest.mark.parametrize("fault", [os.abort, lambda: 1 / 0], ids=["signal", "exception"])
 def test_a_crash_in_any_one_round_is_reported(tmp_path, build_number, fault):
@@ -223,6 +230,7 @@ def test_a_crash_in_any_one_round_is_reported(tmp_path, build_number, fault):
         compare(partial(loop, 10), flaky)
 
 
+@pytest.mark.slow
 def test_a_loop_that_ends_limits_the_verdict_and_a_candidate_that_ends_sooner_has_crashed():
     def ending(steps):
         return loop(10, lambda number: 1 / 0 if number > steps else 0)

@@ -61,6 +61,7 @@ def test_peak_memory_is_the_steps_peak_and_not_the_builds():
     assert sb.measure(build, 0.05).peak_memory / 2**20 == approx(150, abs=15)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can reset a process's peak")
 def test_peak_memory_holds_the_weights_of_a_model_that_is_passed_in():
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(6)))
@@ -68,6 +69,7 @@ def test_peak_memory_holds_the_weights_of_a_model_that_is_passed_in():
     assert found.peak_memory / 2**20 == approx(96, abs=10)
 
 
+@pytest.mark.slow
 def test_the_attention_back_ends_travel_to_the_worker():
     def build():
         q = torch.ones(1, 2, 8, 16)
@@ -186,6 +188,7 @@ def test_nan_is_a_caution():
     assert "the step returned NaN or infinity" in result.cautions
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_neither_jupyter_nor_torch(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
@@ -197,6 +200,7 @@ def test_a_script_needs_no_main_guard_and_neither_jupyter_nor_torch(tmp_path):
     assert subprocess.check_output([sys.executable, script], text=True) == "start\nTrue\n[]\n"
 
 
+@pytest.mark.slow
 def test_a_worker_can_start_without_a_fork_of_torch():
     """The way of macOS, and of a server in which an import opened a GPU driver."""
     code = (
@@ -215,6 +219,7 @@ def test_a_worker_can_start_without_a_fork_of_torch():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "float32\n"
 
 
+@pytest.mark.slow
 def test_preloading_never_asks_for_cuda():
     """After that, a forked worker could not use the GPU."""
     code = (

@@ -180,6 +180,7 @@ def test_a_damped_step_solves_the_normal_equations(shape):
     assert damped_step(torch.tensor(j), torch.tensor(r), 0.3).numpy() == approx(right)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "iterations", "error"), [("adam", 500, 1e-2), ("lbfgs", 200, 1e-4), ("lm", 40, 1e-6)]
 )

@@ -47,6 +47,7 @@ def net(tmp_path):
     return folder / "net.py"
 
 
+@pytest.mark.slow
 def test_a_model_from_a_file_is_measured_again_after_an_edit(net, tmp_path):
     def run():
         options = ["--input=1,4,7", "--batch=2", "--mode=infer", "--seconds=0.05"]
@@ -61,6 +62,7 @@ def test_a_model_from_a_file_is_measured_again_after_an_edit(net, tmp_path):
     assert run().flops == 2 * 2 * (28 * 5 + 5 * 4)
 
 
+@pytest.mark.slow
 def test_a_module_in_the_working_folder_goes_through_a_report(net):
     command = [sys.executable, "-P", "-m", "stepbench", "report", "--study=cnn,scaling"]
     command += ["--profile=smoke", "--model=net:build", "--input=28", "--workers=1"]
@@ -130,13 +132,14 @@ def test_any_example_gives_the_step_that_one_would_write(example, restore_flags)
     assert ours == pytest.approx(run(step), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_workload_sweeps_and_leaves_the_users_model_alone():
     model = nn.Linear(4, 2)
     before = model.weight.clone()
     build = sb.workload(model, torch.ones(3, 4), loss=lambda out: out.sum(), device="cpu")
     rows = sb.sweep(build, {"precision": ["single", "fp64"]}, seconds=0.05)
     assert list(rows.dtype) == ["float32", "float64"]
-    assert list(rows.throughput * rows.median_s) == pytest.approx([3, 3])
+    assert list(rows.throughput * rows.loop_s) == pytest.approx([3, 3])
     assert torch.equal(model.weight, before)
 
 

@@ -58,6 +58,7 @@ def test_a_stored_check_that_compared_no_update_is_no_longer_called_the_same():
     assert sb.Comparisons(stored, 0.02)["in-place"].same_results is None
 
 
+@pytest.mark.slow
 def test_the_frozen_run_validates_and_renders(run, capsys):
     stored = {path: path.read_bytes() for path in run.glob("*/*.json")}
     assert main(["validate", f"--out={run}"]) == 0
@@ -68,6 +69,7 @@ def test_the_frozen_run_validates_and_renders(run, capsys):
     assert {path: path.read_bytes() for path in run.glob("*/*.json")} == stored
 
 
+@pytest.mark.slow
 def test_a_correction_does_not_excuse_an_altered_record(run, capsys):
     manifest = json.loads((run / "run.json").read_text())
     manifest["pages"] = [page for page in manifest["pages"] if page["study"] == "sgd"]

@@ -21,6 +21,8 @@ from stepbench.report import building, execution, reproduction, scaling, studies
 from stepbench.report.run import Run
 from stepbench.results import record, store
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 COMMITTED = sorted(
     path.parent

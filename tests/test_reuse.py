@@ -137,6 +137,7 @@ def refused():
     return slower()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [slower, rarely_slower, more_work, refused, lambda: unseen])
 def test_the_probe_notices_what_no_list_of_inputs_holds(reused, monkeypatch, build):
     monkeypatch.setattr(sys, "argv", ["train.py", "1"])
@@ -145,6 +146,7 @@ def test_the_probe_notices_what_no_list_of_inputs_holds(reused, monkeypatch, bui
     assert not reused(build)
 
 
+@pytest.mark.slow
 def test_a_comparison_is_probed_too_and_says_what_it_replaces(tmp_path, monkeypatch, capsys):
     def side(build):
         host, _ = install()
@@ -178,6 +180,7 @@ def test_the_checksum_covers_all_that_a_verdict_rests_on(tmp_path):
             record.read_kept(path)
 
 
+@pytest.mark.slow
 def test_a_failed_rerun_is_reported_and_replaces_nothing(tmp_path, monkeypatch):
     def build():
         if unseen() == 2:
@@ -261,6 +264,7 @@ def test_an_edit_anywhere_in_a_notebook_changes_the_fingerprint(old, new):
     assert digest(CELL.replace(old, new)) != digest(CELL)
 
 
+@pytest.mark.slow
 def test_the_same_cell_has_one_fingerprint_in_any_kernel():
     assert digest("# a comment\n" + CELL, "<another cell>") == digest(CELL)
     code = f"{CELL}\nfrom {Fingerprint.__module__} import Fingerprint as F\nprint(F(build).digest)"

@@ -79,6 +79,7 @@ def test_no_step_leaves_a_tensor_on_the_host():
         assert census.take(step)["devices"] == ["meta"]
 
 
+@pytest.mark.slow
 def test_the_network_is_singas_and_learns():
     assert sum(p.numel() for p in mnist.network().parameters()) == 431_080
     epoch = mnist.epoch("in-place", "cpu")

@@ -78,6 +78,7 @@ def error_of(solution, problem):
     return abs(values.numpy() - truth).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOLVABLE)
 def test_the_error_is_within_tol(name):
     solution = solve(*SOLVABLE[name][:3], tol=1e-5)
@@ -105,6 +106,7 @@ def test_a_tiny_solution_is_still_resolved():
     assert solution(3).item() == approx(1e-12 * math.exp(-3), rel=1e-4, abs=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("f", "u0", "words", "reached"),
     [
@@ -126,6 +128,7 @@ def test_what_it_cannot_solve_is_not_converged_after_bounded_work(f, u0, words, 
     assert solution.note or len(calls) < 150 * 30
 
 
+@pytest.mark.slow
 def test_chaos_is_not_converged_though_every_residual_is_small():
     solution = solve(lorenz, [-8, 7, 27], (0, 35))
     assert not solution.converged

@@ -24,6 +24,7 @@ def idle(size=1, label="a"):
     return lambda: None
 
 
+@pytest.mark.slow
 def test_a_sweep_is_what_load_reads(tmp_path):
     swept = sb.sweep(idle, {"size": np.array([1, 2]), "label": ["a", "b"]}, tmp_path, 0.01)
     assert list(zip(swept["size"], swept.label, strict=True)) == [
@@ -46,6 +47,7 @@ def test_each_case_has_a_process_of_its_own(tmp_path):
     assert len({int(path.name) for path in tmp_path.iterdir()} - {os.getpid()}) == 3
 
 
+@pytest.mark.slow
 def test_a_failure_costs_one_case_and_errors_are_tried_again(tmp_path, gone, until):
     def build(fate):
         match fate:
@@ -117,6 +119,7 @@ def test_a_parameter_never_poses_as_a_measurement():
     assert rows.param_threads[0] == 640 > rows.threads[0]
 
 
+@pytest.mark.slow
 def test_awkward_parameters_stay_apart_and_stay_text(tmp_path):
     values = ["../../x", "A", "a", 1, "1", (1, 2), torch.float16, lambda: 1, lambda: 2, None]
     sb.sweep(lambda n: print, {"n": [*values, tmp_path / "data.npy"]}, tmp_path / "run", 0.001)
@@ -130,6 +133,7 @@ def test_awkward_parameters_stay_apart_and_stay_text(tmp_path):
         assert private not in stored
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_what_was_stored(tmp_path, monkeypatch, capsys):
     sb.sweep(idle, {"size": [1]}, tmp_path, 0.01)
     before = {path: path.read_bytes() for path in tmp_path.glob("results/*")}
@@ -147,6 +151,7 @@ def test_a_full_disk_keeps_what_was_stored(tmp_path, monkeypatch, capsys):
     assert {path: path.read_bytes() for path in (tmp_path / "results").iterdir()} == before
 
 
+@pytest.mark.slow
 def test_a_damaged_record_is_named_and_measured_again(tmp_path, capsys):
     first = sb.sweep(idle, {"size": [1, 2]}, tmp_path, 0.01)
     path = tmp_path / "results" / first.file[0]
@@ -183,6 +188,7 @@ def start(folder, **variables):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_sweep_leaves_whole_records_and_no_process(tmp_path, number, gone, until):
     with start(tmp_path, HANG="1") as process:
@@ -194,6 +200,7 @@ def test_an_interrupted_sweep_leaves_whole_records_and_no_process(tmp_path, numb
     assert list(sb.load(tmp_path / "run").i) == [0, 1]
 
 
+@pytest.mark.slow
 def test_two_sweeps_into_one_folder_take_turns(tmp_path):
     processes = [start(tmp_path), start(tmp_path)]
     assert sorted(process.communicate()[0] for process in processes) == ["0\n", "4\n"]

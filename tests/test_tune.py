@@ -60,6 +60,7 @@ def paste(lines, mode):
     return *ends, weight.is_contiguous(), torch.get_num_threads()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["infer", "train"])
 @pytest.mark.parametrize("mixed", [None, "amp-bf16", "amp-fp16"])
 def test_the_printed_lines_run_and_compute_the_same(mode, mixed, tmp_path):
@@ -87,6 +88,7 @@ class Sleeper(nn.Linear):
         return self.factor * super().forward(x)
 
 
+@pytest.mark.slow
 def test_a_real_search_keeps_the_gain_and_rejects_the_wrong_the_slow_and_the_broken(monkeypatch):
     planted = [
         Change("wrong", "model.rest, model.factor = 0, 1.1"),
@@ -152,6 +154,7 @@ def test_screening(gains, settled, promising):
     assert (search.settled(gains), search.promising(gains)) == (settled, promising)
 
 
+@pytest.mark.slow
 def test_the_command_prints_one_object(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(search, "MOST_ROUNDS", 1)
     monkeypatch.setattr(search.comparing, "SECONDS", 0.5)

@@ -58,6 +58,7 @@ def test_training_without_replicate_is_refused(tmp_path):
         sb.measure(lambda: learner(tmp_path, wrap=lambda model: model), 0.1, workers=2)
 
 
+@pytest.mark.slow
 def test_a_step_is_the_slowest_ranks_and_all_take_as_many(tmp_path):
     def build(device="cpu"):
         rank, x = dist.get_rank(), torch.ones(1)
@@ -83,6 +84,7 @@ def test_efficiency_and_communication_come_from_paired_steps():
     assert (found["efficiency"], found["communication_s"]) == (approx(0.8), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "status", "reason"),
     [
@@ -114,6 +116,7 @@ def test_the_cause_is_told_and_not_its_echo():
         parallel._verdict([{"status": "error", "reason": reason} for reason in reasons])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn"])  # A machine with a GPU spawns.
 def test_a_local_run_listens_on_loopback_only(tmp_path, start):
     def build():
@@ -132,6 +135,7 @@ def test_a_local_run_listens_on_loopback_only(tmp_path, start):
     assert heard and heard <= {"127.0.0.1", "::1"}
 
 
+@pytest.mark.slow
 def test_two_launchers_join_and_outlive_a_failed_case(tmp_path):
     (tmp_path / "job.py").write_text(
         "import os, torch, stepbench as sb\n"

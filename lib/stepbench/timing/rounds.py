@@ -336,7 +336,6 @@ def run(
     advance(done, done)
 
     for side in sides.values():
-        for planning_only in ("needs", "room", "inputs"):
-            del side[planning_only]
+        del side["needs"], side["room"]
         side["device_name"] = machine.describe()["devices"].get(side["device"], {}).get("name")
     return {"sides": sides, **trial.fields()}
