@@ -10,6 +10,7 @@ from stepbench import text
 NAMING = ("model", "mode", "precision", "batch", "size", "input", "device", "workers")
 # Columns that are shown only where some case has them.
 EXTRA: dict[str, tuple[str, Any]] = {
+    "loop_s": ("step in a loop", text.seconds),
     "efficiency": ("efficiency", text.percent),
     "communication_s": ("communication", text.seconds),
     "sample_joules": ("J/sample", text.digits),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stepbench.timing import case, child, devices, host, memory, sampling, tracing
+from stepbench.timing import case, child, devices, host, loops, memory, sampling, tracing
 from stepbench.timing.clock import Clock, Sample
 from stepbench.timing.packing import unpack
 
@@ -87,8 +87,9 @@ def finish(device: str, period: int | None) -> dict[str, Any]:
     peak_memory, memory_kind = _side.peak.read().get(device, (None, None))
     clock, samples = _side.clock, _side.samples
     values = [value.values for value in tracing.returned(clock.result).values()]
-    if clock.stalls:
-        samples = [clock.sample(_side.step) for _ in range(max(3, period or 0))]
+    if clock.stalls:  # Its free steps show no phases, and no period either.
+        count = max(3, min(len(samples), loops.REACH // 2))
+        samples = [clock.sample(_side.step) for _ in range(count)]
     return {
         "shares": (
             sampling.mean_phases(samples, 1.0, period)
