@@ -78,6 +78,40 @@ def test_a_cost_at_other_steps_in_each_build_counts():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("base", "period", "cost"), [(8, 200, 3000), (10, 22, 10)])
+def test_stalls_that_miss_some_passes_or_are_small_still_count(tmp_path, base, period, cost):
+    def stalling():
+        (tmp_path / str(os.getpid())).touch()
+        builds = len(list(tmp_path.iterdir()))
+        return loop(base, every(period, cost, (15 + 57 * builds) % period))
+
+    result = compare(partial(loop, 10), stalling, 5, steps=120)
+    assert result.verdict in ("slower", "inconclusive")
+    assert result.speedup < 0.97
+    assert "by chance or by the clock" in result.cautions[0]
+
+
+@pytest.mark.slow
+def test_a_fault_after_the_checked_steps_shows_in_the_pass():
+    def build(evaluates=False, draws=False):
+        (host, _), numbers = install(), itertools.count(1)
+
+        def step():
+            host.work(0.01)
+            if (number := next(numbers)) == 25 and draws:
+                torch.rand(1)
+            return torch.rand(9).sum() + (evaluates and number > 25)
+
+        return step
+
+    sides = {"late": partial(build, True), "draws": partial(build, draws=True), "twin": build}
+    results = compare(build, sides)
+    assert [result.same_results for result in results.values()] == [False, None, True]
+    assert "until step 26" in results["late"].check
+    assert loops.parting_step([1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1 + 1e-7, 2]) is None
+
+
+@pytest.mark.slow
 def test_a_step_that_is_seen_once_is_too_thin_and_more_steps_settle_it():
     sides = partial(loop, 10), partial(loop, 8, every(100, 1000))
     thin, far = compare(*sides), compare(*sides, steps=480)

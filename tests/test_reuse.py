@@ -181,6 +181,31 @@ def test_the_checksum_covers_all_that_a_verdict_rests_on(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_stored_verdict_is_confirmed_in_its_check_and_its_whole_reach(tmp_path, monkeypatch):
+    def build(decay=lambda: 1, pause=lambda: 1):
+        (host, _), weight, numbers = (
+            install(),
+            torch.ones(4, requires_grad=True),
+            itertools.count(1),
+        )
+        optimizer = torch.optim.SGD([weight], 0.1, weight_decay=decay() / 100)
+
+        def step():
+            host.work(0.01 + (pause() - 1) * (next(numbers) % 150 == 0))
+            optimizer.zero_grad()
+            weight.square().sum().backward()
+            optimizer.step()
+
+        return step
+
+    for setting, verdict in (("decay", "different-results"), ("pause", "slower")):
+        sides = build, partial(build, **{setting: unseen})
+        for value, expected in (("1", "same"), ("2", verdict)):
+            monkeypatch.setattr(sys, "argv", ["train.py", value])
+            assert sb.compare(*sides, 0.01, steps=160, out=tmp_path).verdict == expected
+
+
+@pytest.mark.slow
 def test_a_failed_rerun_is_reported_and_replaces_nothing(tmp_path, monkeypatch):
     def build():
         if unseen() == 2:

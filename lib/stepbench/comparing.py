@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, overload
 
 from stepbench import keeping
-from stepbench.errors import InputError, choose, whole_number
+from stepbench.errors import InputError, MeasurementError, choose, whole_number
 from stepbench.results import record
 from stepbench.results.comparison import Comparison, Comparisons
 from stepbench.sweeping import progress_bar
@@ -104,7 +104,21 @@ def obtain(
     prints = [Fingerprint(dict(sides), unchecked, tolerance, steps)] if path else []
     if path and keep_others:
         path = path.with_stem(f"{path.stem}-{prints[0].digest[:8]}")
-    request = keeping.Request(path, prints, lambda: list(payloads.values()), seconds, limit, fresh)
+
+    def holds(old: record.Record) -> bool:
+        """A setting may have changed the results, and neither the counts nor the time."""
+        if old["status"] != "ok" or not checked:
+            return True
+        try:
+            now = rounds.examine(payloads, limit, unchecked, tolerance)
+        except MeasurementError:
+            return False
+        checks = ((old["sides"][name]["check"], now[name]["check"]) for name in checked)
+        return all(new["same"] == (was.get("late") or was["same"]) for was, new in checks)
+
+    request = keeping.Request(
+        path, prints, lambda: list(payloads.values()), seconds, limit, fresh, steps, holds=holds
+    )
     with keeping.opened(path and path.parents[1]):
         return keeping.obtain(request, produce)
 

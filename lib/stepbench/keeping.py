@@ -26,8 +26,9 @@ class Request(NamedTuple):
     seconds: float
     timeout: float
     fresh: bool = False
-    steps: int | None = None  # for a series
+    reach: int | None = None  # the steps that the probe must run; 1 if they differ by design
     fields: dict[str, Any] | None = None  # what its record holds even after a failure
+    holds: Callable[[record.Record], bool] = lambda old: True  # a last test before it is reused
 
 
 class Kept(NamedTuple):
@@ -90,7 +91,7 @@ def _probe(request: Request) -> reuse.Probe:
             with Worker() as worker:
                 return worker.call(
                     "signature:take",
-                    *(payload, request.seconds, request.steps),
+                    *(payload, request.seconds, request.reach),
                     timeout=request.timeout,
                 )
         except MeasurementError as error:
@@ -102,9 +103,11 @@ def _probe(request: Request) -> reuse.Probe:
 
 def _confirmed(old: record.Record, probe: reuse.Probe, request: Request) -> bool:
     before = old.get("signatures", [])
-    return reuse.same_work(before, probe) and any(
-        reuse.same_times(before, each) and reuse.same_work(before, each)
-        for each in (_probe(request) if again else probe for again in range(PROBES))
+    probes = (_probe(request) if again else probe for again in range(PROBES))
+    return (
+        reuse.same_work(before, probe)
+        and any(reuse.same_times(before, each) and reuse.same_work(before, each) for each in probes)
+        and (not probe or request.holds(old))
     )
 
 
@@ -135,7 +138,8 @@ def obtain(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
     probe = _probe(request)
     for place, old in () if request.fresh else olds.items():
         if reuse.is_current(old, key, request.seconds) and _confirmed(old, probe, request):
-            failed = old["status"] != "ok"
+            if not (failed := old["status"] != "ok"):
+                beside.unlink(missing_ok=True)
             error = MeasurementError(old["status"], old["reason"]) if failed else None
             return Kept(old, True, error, place)
 

@@ -131,10 +131,11 @@ def dots(
     numbers = cases[[value, *(interval or ())]].stack().dropna().astype(float) / unit
     extent = [n for n in (*numbers, reference) if n is not None and (n > 0 or not log)] or [1.0]
     low, high = min(extent), max(extent)
+    text_lines = sum(1 + str(name).count("\n") for name in lines.label)
     panels = _panels(cases, panel)
     room = 0.17 * len(panels) + 0.08 * named_hues * len(panels)  # for the labels
 
-    with canvas(title, len(panels), 1.25 + 0.2 * len(lines), sharey=True, sharex=True) as (
+    with canvas(title, len(panels), 1.25 + 0.2 * text_lines, sharey=True, sharex=True) as (
         figure,
         row,
     ):
@@ -197,7 +198,10 @@ def speedups(changes: Mapping[str, Change], title: str, wrong: Collection[str] =
 
 def candidates(results: Mapping[str, Comparison], title: str) -> Figure:
     """Each candidate's speed-up, labelled with what its check found."""
-    labelled = {f"{name} ({result.outcome})": result for name, result in results.items()}
+    labelled = {}
+    for name, result in results.items():
+        doubt = "inconclusive; " if result.verdict == "inconclusive" else ""
+        labelled[f"{name}\n({doubt}{result.outcome})"] = result
     wrong = [label for label, result in labelled.items() if result.same_results is False]
     return speedups({label: result.step for label, result in labelled.items()}, title, wrong)
 

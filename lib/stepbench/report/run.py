@@ -106,7 +106,7 @@ class Run:
                 keeping.path_for(self.folder, "series", part),
                 [Fingerprint(build, steps, wait)],
             )
-            request = keeping.Request(path, prints, lambda: [payload], 0, limit, self.fresh, steps)
+            request = keeping.Request(path, prints, lambda: [payload], 0, limit, self.fresh, 1)
             with keeping.opened(self.folder):
                 kept = keeping.obtain(request, produce)
             self._note(part, "series", [(kept.file, kept.reused)])

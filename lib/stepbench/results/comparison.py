@@ -42,17 +42,20 @@ class Comparison:
         times = estimates.round_times(details, names)
         self.round_speedups = [a / b for a, b in times]
         self.step = estimates.change([a for a, _ in times], [b for _, b in times], threshold)
+        if not details.get("even", True):
+            self.step = estimates.of_totals(times, threshold)
+        self._stalling = [side for side in names if side in details.get("stalling", ())]
         self._profiles = {side: estimates.profile(details, side) for side in names}
         self._lone = {
             s: lone for s, p in self._profiles.items() if p and (lone := loops.lone_step(p))
         }
-        self._needs_steps = False
+        self._needs_steps = bool(self._stalling)
         if self._lone and not details["reach_chosen"]:
             # In a longer loop, a step that was seen once may never come again, or twice as often.
             a, b = (self._lone.get(side, (0, 0.0))[1] for side in names)
             ratios = [self.step.ratio * (1 + sign * a) / (1 + sign * b) for sign in (-1, 1)]
             before, self.step = self.step, estimates.widened(self.step, ratios, threshold)
-            self._needs_steps = before.verdict != self.step.verdict
+            self._needs_steps |= before.verdict != self.step.verdict
         self.speedup, self.interval = self.step.ratio, self.step.interval
         self.phases = estimates.phases(details, names, self.step, threshold)
 
@@ -116,7 +119,11 @@ class Comparison:
             "inconclusive": f"{candidate} cannot be told from {baseline} yet {scope} "
             f"Run it for {more} to settle it.",
         }.get(self.verdict, f"{candidate} is {text.gain(self.speedup)} than {baseline} {scope}")
-        return f"{claim} The results are {'the same' if self.same_results else 'unchecked'}."
+        if not self.same_results:
+            return f"{claim} The results are unchecked."
+        checked = self.details["sides"][candidate]["check"].get("steps")
+        how_far = f" in the first {checked} steps" if checked else ""
+        return f"{claim} The results are the same{how_far}."
 
     @property
     def cautions(self) -> list[str]:
@@ -132,6 +139,10 @@ class Comparison:
                 f"only {last} steps were run, so a cost that comes later is left out; "
                 f"steps={loops.REACH} reaches further"
             )
+        found += [
+            f"{side} has slow steps by chance or by the clock, and more steps count them better"
+            for side in self._stalling
+        ]
         found += [
             f"step {first + place:,} alone adds {share:.0%} of {side}'s time, and more steps "
             "would show how often that comes"

@@ -48,6 +48,15 @@ def change(
     return Change(level, level / ratio, ratio, interval, verdict(ratio, interval, threshold))
 
 
+def of_totals(times: Sequence[tuple[float, float]], threshold: float) -> Change:
+    """The ratio of the two sides' total times, in which a rare slow round counts in full."""
+    ours, theirs = map(fmean, zip(*times, strict=True))
+    error = stats.standard_error([a / ours - b / theirs for a, b in times])
+    ratio, half = ours / theirs, math.exp(stats.t_quantile(len(times) - 1, 0.98) * error)
+    interval = ratio / half, ratio * half
+    return Change(ours, theirs, ratio, interval, verdict(ratio, interval, threshold))
+
+
 def widened(found: Change, ratios: Sequence[float], threshold: float) -> Change:
     """With an interval that also holds these ratios."""
     ends = *found.interval, *ratios

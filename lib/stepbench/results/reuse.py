@@ -10,7 +10,7 @@ from stepbench.results import record
 
 TRIED_AGAIN = ("error", "timeout")
 # How far two probes' times may differ. One process can be that much slower than the next.
-TYPICAL, MEAN, SLACK_S = 1.2, 1.35, 50e-6
+TYPICAL, MEAN, SLACK_S = 1.2, 1.15, 50e-6
 
 Probe = Sequence[Mapping[str, Any]]  # for each workload, its signature or how it failed
 
@@ -39,7 +39,9 @@ def same_times(old: Probe, new: Probe) -> bool:
     """Over the steps that both probes reached."""
     for a, b in zip(old, new, strict=True):
         if both := list(zip(a.get("times", ()), b.get("times", ()), strict=False)):
-            figures = (np.quantile(both, 0.25, axis=0), TYPICAL), (np.mean(both, axis=0), MEAN)
+            typical = np.quantile(both, 0.25, axis=0)
+            # The means are first put on one scale, so that they differ by their slow steps alone.
+            figures = (typical, TYPICAL), (np.mean(both, axis=0) * typical.min() / typical, MEAN)
             if any(pair.max() > most * pair.min() + SLACK_S for pair, most in figures):
                 return False
     return True

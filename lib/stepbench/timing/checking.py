@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stepbench.timing import agreement, gaps, schedules
+from stepbench.timing import agreement, gaps, loops, schedules
 from stepbench.timing.agreement import Verdict
 from stepbench.timing.gaps import GRADIENTS, UPDATES
 from stepbench.timing.traces import Plan, Trace, epsilon
@@ -173,4 +173,19 @@ class Checker:
         verdict = Verdict(None, "unchecked: the check was turned off")
         if judged:
             verdict = _verdict(self._baseline, candidate, tolerance)
-        return dict(candidate.facts, check={"same": verdict.same, "words": verdict.words})
+        check: dict[str, Any] = {"same": verdict.same, "words": verdict.words}
+        return dict(candidate.facts, check=check | {"steps": len(candidate.first.results)})
+
+
+def over_a_pass(
+    check: dict[str, Any], ours: tuple[list[float], int], theirs: tuple[list[float], int], cpu: bool
+) -> dict[str, Any]:
+    """The check, held against each side's returned numbers and random state in a timed pass."""
+    if not check["same"] or not (step := loops.parting_step(ours[0], theirs[0])):
+        return check
+    a, b = ours[0][step - 1], theirs[0][step - 1]
+    words = f"the sides return the very same until step {step}, and there {a:.6g} against {b:.6g}"
+    if cpu and ours[1] == theirs[1]:
+        return check | {"same": False, "words": words, "late": True}
+    words = f"unchecked: later steps, as {words}; other random numbers may explain that"
+    return check | {"same": None, "words": words, "late": True}

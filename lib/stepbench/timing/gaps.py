@@ -124,7 +124,7 @@ def gradients(pairs: Pairs, driven: bool) -> Iterator[Gap]:
     rows = []
     for ours, theirs in pairs:
         used = ours.updates.any(1) | theirs.updates.any(1) | (not trains)
-        used |= [settings is not None for settings in ours.settings]
+        used = used | np.array([settings is not None for settings in ours.settings])
         if not used.any() or not (ours.has_gradient or theirs.has_gradient):
             continue
         if trains and not (ours.has_gradient and theirs.has_gradient) and ours.fed != theirs.fed:

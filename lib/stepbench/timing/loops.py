@@ -14,6 +14,7 @@ from stepbench.timing import stats
 
 REACH = 120  # Less the warm-up, these steps hold any period up to 50 twice.
 SLOW = 1.5  # times the median step
+STALL_S = 5e-4  # Cold caches alone can add this much to a step.
 MATERIAL = 0.02  # as a share of the loop's time
 
 Series = Sequence[float] | np.ndarray
@@ -116,3 +117,36 @@ def slow_alike(plain: Passes, paired: Passes) -> bool:
     """Whether taking turns neither added slow steps to the plain loop's, nor took any away."""
     known = recurring(plain)
     return not _strays(paired, known) and not _strays([list(known)], recurring(paired))
+
+
+def stall_share(times: Series, known: Series | None = None) -> float:
+    """The share of the time that is lost in slow steps, beyond those that `known` has too."""
+    expected = np.full(len(times), np.median(times))
+    if known is not None:
+        expected *= np.maximum(1, np.divide(known, np.median(known)))
+    lost = np.subtract(times, expected)
+    return float(lost[lost > (SLOW - 1) * expected + STALL_S].sum() / np.sum(times))
+
+
+def one_sided(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Whether one side stalls more than the other, by each round's `stall_share`.
+
+    Noise meets both sides alike. A cost is on one side, either heavily or in round after round.
+    """
+    least, most = sorted((np.mean(ours), np.mean(theirs)))
+    if len(ours) >= 4 and most - least > MATERIAL / 2:
+        error = stats.standard_error(np.subtract(ours, theirs).tolist())
+        if most - least > stats.t_quantile(len(ours) - 1, 0.99) * error:
+            return True
+    return bool(most > 0.06 + 3 * least)
+
+
+def parting_step(ours: Series, theirs: Series) -> int | None:
+    """The step at which two loops, which had returned the very same numbers, suddenly differ.
+
+    Rounding does not do that: it shows from the start, or sets in with the last digit.
+    """
+    for number, (a, b) in enumerate(zip(ours, theirs, strict=False), 1):
+        if a != b:
+            return number if number > 3 and abs(a - b) > 1e-5 * max(abs(a), abs(b)) else None
+    return None

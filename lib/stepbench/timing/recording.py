@@ -232,8 +232,10 @@ class Recorder:
             follower.end_step()
         for (module, name), record in self.buffers.items():
             buffer = getattr(module, name, None)  # The step may have replaced it.
-            fits = usable(buffer) and buffer is not None and buffer.shape == record.shape
-            record.values.append(sample(buffer, self.elements) if fits else record.values[-1])
+            if buffer is not None and usable(buffer) and buffer.shape == record.shape:
+                record.values.append(sample(buffer, self.elements))
+            else:
+                record.values.append(record.values[-1])
 
     def _adopt_late(self) -> None:
         """Modules and optimizers may be made in the first step. Its loose tensors are scratch."""

@@ -11,11 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from statistics import fmean, median
 from typing import Any
 
-import numpy as np
-
 from stepbench.errors import MeasurementError
 from stepbench.timing import host, loops, machine
-from stepbench.timing.checking import Checker
+from stepbench.timing.checking import Checker, over_a_pass
 from stepbench.timing.loops import times_of
 from stepbench.timing.worker import Worker
 
@@ -67,7 +65,7 @@ def reach(seconds: float, sides: Collection[Mapping[str, Any]]) -> int:
     if PASS_S / each >= loops.REACH / 2:  # A small budget is no reason to miss a periodic cost.
         seconds = max(seconds, PASS_S / 2)
     fit = seconds / each
-    return int(max(MIN_STEPS, min(loops.REACH, 2 * fit), min(10 * loops.REACH, fit / 20)))
+    return int(max(MIN_STEPS, min(loops.REACH, 2 * fit), min(10 * loops.REACH, fit / 5)))
 
 
 def fit_together(sides: Sequence[Mapping[str, Any]]) -> bool:
@@ -105,6 +103,7 @@ class Trial:
         self.paired: list[Round] = []  # passes in which the sides took turns
         self.short: list[Round] = []
         self.notes: list[str] = []
+        self.returned: dict[str, tuple[list[float], int]] = {}  # in each side's first pass
         self.assume_even = False  # Then no pass is run.
 
     # What the evidence shows
@@ -128,13 +127,18 @@ class Trial:
             for name in self.sides
         )
 
-    def _rare_costs(self) -> bool:
-        """Whether the short rounds met slow steps on one side that the passes happened to miss."""
-        if len(self.short) < FEWEST_ROUNDS:
-            return False
-        times = (np.concatenate(self._times(name, self.short)) for name in self.sides)
-        shares = [each[each > 5 * np.median(each)].sum() / each.sum() for each in times]
-        return bool(max(shares) > 0.1 + 3 * min(shares))
+    def _stalling(self) -> list[str]:
+        """The sides with slow steps that come by chance or by the clock, and not by number."""
+
+        def shares(name: str) -> list[float]:
+            passes = self._times(name)
+            known = loops.recurring(passes)
+            own = [loops.stall_share(times, known) for times in passes]
+            return own + [each[name]["stalls"] for each in self.short]
+
+        (baseline, ours), *others = ((name, shares(name)) for name in self.sides)
+        lopsided = [(name, theirs) for name, theirs in others if loops.one_sided(ours, theirs)]
+        return sorted({name if sum(theirs) > sum(ours) else baseline for name, theirs in lopsided})
 
     @property
     def even(self) -> bool:
@@ -142,13 +146,13 @@ class Trial:
         return self.assume_even or (
             bool(self.plain)
             and self._can_pause()
-            and not self._rare_costs()
+            and not self._stalling()
             and not any(loops.uneven(self._times(name)) for name in self.sides)
         )
 
     def _pairing_is_fair(self) -> bool:
         """Turns would empty a device's queue, and move a cost that goes by the wall clock."""
-        if not (self.together and self._can_pause()):
+        if not (self.together and self._can_pause()) or self._stalling():
             return False
         if any(side["device"] != "cpu" for side in self.sides.values()):
             return False
@@ -180,6 +184,7 @@ class Trial:
             "periods": {
                 n: 1 if even else loops.period(loops.recurring(self._times(n))) for n in self.sides
             },
+            "stalling": [] if even else self._stalling(),
             "notes": self.notes,
             "nan": [n for n in self.sides if any(each[n]["nan"] for each in self.plain + evidence)],
         }
@@ -281,6 +286,8 @@ class Trial:
             for name, side in taken.items():
                 earlier = self._times(name) if self.plain else []
                 period = loops.period(loops.recurring([*earlier, times_of(side)]))
+                if not self.plain:
+                    self.returned[name] = ask(name, "returned")
                 side |= ask(name, "finish", self._device(name), period)
         return taken
 
@@ -301,6 +308,26 @@ class Trial:
         return str(self.sides[name]["device"])
 
 
+def examine(
+    payloads: Mapping[str, bytes],
+    timeout: float,
+    unchecked: Collection[str],
+    tolerance: float | None,
+) -> dict[str, dict[str, Any]]:
+    """Each side's counts and first times, and each candidate's check."""
+
+    def call(name: str, *request: Any) -> Any:
+        with _blaming(name), Worker() as worker:
+            return worker.call(*request, timeout=timeout)
+
+    baseline, *candidates = payloads
+    checker = Checker(call, baseline, payloads[baseline])
+    return {baseline: checker.facts} | {
+        name: checker.examine(name, payloads[name], tolerance, name not in unchecked)
+        for name in candidates
+    }
+
+
 def run(
     payloads: Mapping[str, bytes],
     seconds: float,
@@ -312,17 +339,8 @@ def run(
     advance: Callable[[int, int], None] = lambda done, total: None,
 ) -> dict[str, Any]:
     """The measured fields of a comparison. The first payload is the baseline's."""
-    names, end = list(payloads), time.monotonic() + WALL * seconds
-
-    def call(name: str, *request: Any) -> Any:
-        with _blaming(name), Worker() as worker:
-            return worker.call(*request, timeout=timeout)
-
-    checker = Checker(call, names[0], payloads[names[0]])
-    sides = {names[0]: checker.facts}
-    for name in names[1:]:
-        sides[name] = checker.examine(name, payloads[name], tolerance, name not in unchecked)
-
+    end = time.monotonic() + WALL * seconds
+    sides = examine(payloads, timeout, unchecked, tolerance)
     trial = Trial(payloads, sides, seconds, timeout, steps)
     most, length = schedule(seconds, list(sides.values()))
     # When to stop depends on the clock and on evenness, and never on the ratio that was seen.
@@ -335,7 +353,11 @@ def run(
         done, fit = done + 1, int((end - time.monotonic()) / (time.monotonic() - began))
     advance(done, done)
 
-    for side in sides.values():
+    for name, side in sides.items():
+        if "check" in side and not tolerance:
+            on_cpu = side["device"] == "cpu"
+            ours = trial.returned[next(iter(sides))]
+            side["check"] = over_a_pass(side["check"], ours, trial.returned[name], on_cpu)
         del side["needs"], side["room"]
         side["device_name"] = machine.describe()["devices"].get(side["device"], {}).get("name")
     return {"sides": sides, **trial.fields()}

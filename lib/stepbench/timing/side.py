@@ -5,9 +5,12 @@ import math
 import multiprocessing
 import random
 import threading
+import zlib
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from stepbench.timing import case, child, devices, host, loops, memory, sampling, tracing
 from stepbench.timing.clock import Clock, Sample
@@ -33,16 +36,23 @@ class _Side:
         build, params, _ = unpack(payload)
         child.seed(0)
         self.built, self.finished = case.build_step(build, params), 0
+        self.losses: list[Any] = []
+        self.every: list[float] = []  # also the steps that lead up to a burst
         self.step_s = self.clock.warm(self.step)
         self.samples: list[Sample] = []
 
     def step(self) -> Any:
         result = self.built()
         self.finished += 1
+        if type(result) is float or (isinstance(result, Tensor) and not result.ndim):
+            self.losses.append(result.detach() if isinstance(result, Tensor) else result)
         return result
 
-    def keep(self, samples: list[Sample]) -> list[float]:
-        self.samples += samples
+    def time(self, lead: int, count: int) -> list[float]:
+        host.move_to_core(self.core)
+        every = self.clock.flow(self.step, lead + count)
+        self.every += [sample.seconds for sample in every[bool(self.clock.devices) :]]
+        self.samples += (samples := every[lead:])
         return [sampling.stored(sample.seconds) for sample in samples]
 
 
@@ -57,22 +67,27 @@ def prepare(payload: bytes, core: int | None, warm_s: float | None) -> None:
 
 def burst(seconds: float) -> list[float]:
     """Time steps for about `seconds`, and at least one."""
-    host.move_to_core(_side.core)
     clock, step_s = _side.clock, _side.step_s
     # The other side has just had the caches, and a device's queue is empty.
     lead = math.ceil(REWARM_S / max(step_s, 1e-5)) if step_s < SLOW else len(clock.devices)
     count = min(25, math.ceil(seconds / step_s))
-    return _side.keep(clock.flow(_side.step, lead + count)[lead:])
+    return _side.time(lead, count)
 
 
 def advance(lead: int, count: int) -> list[float]:
     """Run `lead` steps and time the next `count`, all as one plain loop."""
-    host.move_to_core(_side.core)
-    return _side.keep(_side.clock.flow(_side.step, lead + count)[lead:])
+    return _side.time(lead, count)
 
 
 def finished() -> int:
     return _side.finished
+
+
+def returned() -> tuple[list[float], int]:
+    """The single number that each step returned, if it did, and a digest of the random state."""
+    losses = _side.losses if len(_side.losses) == _side.finished else []
+    real = (x for x in losses if type(x) is float or not (x.is_meta or x.is_complex()))
+    return list(map(float, real)), zlib.crc32(torch.get_rng_state().numpy().tobytes())
 
 
 def _works_in_background() -> bool:
@@ -87,10 +102,11 @@ def finish(device: str, period: int | None) -> dict[str, Any]:
     peak_memory, memory_kind = _side.peak.read().get(device, (None, None))
     clock, samples = _side.clock, _side.samples
     values = [value.values for value in tracing.returned(clock.result).values()]
+    found: dict[str, Any] = {"stalls": loops.stall_share(_side.every)} if period is None else {}
     if clock.stalls:  # Its free steps show no phases, and no period either.
         count = max(3, min(len(samples), loops.REACH // 2))
         samples = [clock.sample(_side.step) for _ in range(count)]
-    return {
+    return found | {
         "shares": (
             sampling.mean_phases(samples, 1.0, period)
             if period

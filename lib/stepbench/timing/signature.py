@@ -71,10 +71,10 @@ def _size(result: Any) -> float:
     return float(sum(np.log1p(np.abs(array[np.isfinite(array)])).sum() for array in numbers))
 
 
-def take(payload: bytes, seconds: float, steps: int | None) -> dict[str, Any]:
+def take(payload: bytes, seconds: float, reach: int | None) -> dict[str, Any]:
     """What the workload reads, what its first step returns, and the next ones' counts and times.
 
-    A series that is only `steps` long gets its first step alone, as its steps differ by design.
+    It runs `reach` steps, or else as many as a share of `seconds` allows.
     """
     files, clock = _Files(), Clock(devices.in_use)
     build, params, _ = unpack(payload)
@@ -82,14 +82,14 @@ def take(payload: bytes, seconds: float, steps: int | None) -> dict[str, Any]:
     step = clock.result
     clock.warm(step)
     found = {"returned": _size(clock.result), "counts": {}, "times": []}
-    if steps is None:
+    if reach != 1:
         ran = case.survey(step, clock)
         found["counts"] = {name: ran[name] for name in COUNTS}
     found["files"] = files.digest()
     times: list[float] = []
-    end = time.monotonic() + max(0.25, seconds / 2)
-    while steps is None and len(times) < loops.REACH / 2:
+    end = time.monotonic() + max(0.5, seconds / 2)
+    while 2 + len(times) < (reach or loops.REACH):
         times.append(sampling.stored(clock.total(step)))
-        if len(times) >= 2 and time.monotonic() > end:
+        if not reach and len(times) >= 2 and time.monotonic() > end:
             break
     return found | {"times": times}
