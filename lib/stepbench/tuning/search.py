@@ -66,9 +66,11 @@ class Bench:
     def left(self) -> float:
         return self.end - time.monotonic()
 
-    def _call(self, _side: str, *request: Any) -> Any:
+    def _call(self, side: str, *request: Any) -> Any:
+        # Only the baseline's trace can show that the budget is too small, and by how much.
+        least = 60 if side == "before" else 1
         with Worker() as worker:
-            return worker.call(*request, timeout=max(1, round(self.left())))
+            return worker.call(*request, timeout=max(least, round(self.left())))
 
     def _visit(self, step_s: float) -> float:
         """About how long one side takes in a round or a check: a build, and four or five steps."""
