@@ -14,9 +14,9 @@ import torchvision
 
 import stepbench as sb
 from common import Result, elapsed, stepbench, study_time
+from stepbench.processes.worker import Worker
 from stepbench.timing import sampling, stats
 from stepbench.timing.clock import Clock, Step
-from stepbench.timing.worker import Worker
 from stepbench.workloads import cnn
 
 

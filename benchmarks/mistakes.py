@@ -7,9 +7,9 @@ from typing import Any
 
 import planted
 from common import Result
-from stepbench.timing.checking import Checker
-from stepbench.timing.packing import pack
-from stepbench.timing.worker import Worker
+from stepbench.checking.checker import Checker
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 
 EVERYWHERE = ["no weight decay", "no clipping", "no scheduler", "no zero_grad", "no EMA"]
 MISTAKES = {

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 
 import stepbench as sb
 from common import Result
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 from stepbench.timing.clock import Step
-from stepbench.timing.packing import pack
-from stepbench.timing.worker import Worker
 
 STEPS, STOPWATCH_RUNS = 300, 5
 

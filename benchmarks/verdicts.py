@@ -11,9 +11,9 @@ from torch import nn
 
 import stepbench as sb
 from common import Result, elapsed, study_time
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 from stepbench.timing.clock import Step
-from stepbench.timing.packing import pack
-from stepbench.timing.worker import Worker
 from stepbench.workloads import mnist, sgd
 
 TRIALS = 100

@@ -10,8 +10,8 @@ from statistics import median
 
 import stepbench as sb
 from common import Result, study_time
+from stepbench.experiments.measuring import derived
 from stepbench.timing import stats
-from stepbench.timing.measurement import derived
 from stepbench.workloads import scaling
 
 CASE = {"model": "resnet18", "mode": "train", "precision": "fp32"}

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from stepbench.timing.checking import Checker
-from stepbench.timing.packing import pack
-from stepbench.timing.worker import Worker
+from stepbench.checking.checker import Checker
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 
 
 def call(_side, *request):

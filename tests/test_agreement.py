@@ -10,8 +10,8 @@ from torch import nn
 
 import stepbench as sb
 from checked import judge
-from stepbench.timing import agreement
-from stepbench.timing.traces import Returned, Trace
+from stepbench.checking import agreement
+from stepbench.checking.traces import Returned, Trace
 from stepbench.workloads import cnn, sgd
 
 pytestmark = pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 from pytest import approx
 
 import stepbench as sb
-from stepbench.report import ani as view
+from stepbench.legacy import ani as view
 from stepbench.report import studies
 from stepbench.timing import census
 from stepbench.workloads.ani import Molecules, aev, fused, read_molecules, training

@@ -10,7 +10,7 @@ from pytest import approx
 
 import stepbench as sb
 from stepbench.cli import main
-from stepbench.report import published
+from stepbench.legacy import published
 from stepbench.results import catalogue
 from stepbench.results.difference import difference
 

@@ -12,8 +12,8 @@ from torch.optim import lr_scheduler
 
 import stepbench as sb
 from checked import call, judge
-from stepbench.timing.checking import Checker
-from stepbench.timing.packing import pack
+from stepbench.checking.checker import Checker
+from stepbench.processes.packing import pack
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepbench.report import reproduction
-from stepbench.report.reproduction import NO, OPEN, YES
+from stepbench.legacy import reproduction
+from stepbench.legacy.reproduction import NO, OPEN, YES
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ from pytest import approx
 
 import stepbench as sb
 from simulated import install
+from stepbench.experiments import rounds
 from stepbench.results.comparison import verdict
-from stepbench.timing import rounds, stats
+from stepbench.timing import stats
 
 RANDOM = np.random.default_rng(0)
 

@@ -13,10 +13,10 @@ import stepbench as sb
 from simulated import Host
 from stepbench import doctor
 from stepbench.cli import main
-from stepbench.report import scaling
+from stepbench.experiments.measuring import derived
+from stepbench.legacy import scaling
 from stepbench.timing import census, profiling, sensors
 from stepbench.timing.clock import Clock
-from stepbench.timing.measurement import derived
 
 
 def refuse(code):

@@ -5,7 +5,8 @@ from matplotlib.colors import to_hex
 from pytest import approx
 
 from stepbench import text
-from stepbench.report import cnn, figures, studies, tables
+from stepbench.legacy import cnn, figures
+from stepbench.report import studies, tables
 from stepbench.results import frame
 
 

@@ -9,7 +9,7 @@ from pytest import approx
 
 import stepbench as sb
 from stepbench import doctor, names
-from stepbench.timing.measurement import derived
+from stepbench.experiments.measuring import derived
 from stepbench.workloads import checks, cnn, scaling, sgd
 from stepbench.workloads.ani import aev, read_molecules
 from stepbench.workloads.ode import NNODE, solve

@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader
 
 import stepbench as sb
 from simulated import Device, Host, install
-from stepbench.timing import loops, rounds, sampling
+from stepbench.experiments import rounds
+from stepbench.timing import loops, sampling
 from stepbench.timing.clock import Clock
 
 

@@ -14,7 +14,8 @@ from pytest import approx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepbench as sb
-from stepbench.timing import case, child, flags, host, server
+from stepbench.processes import child, server
+from stepbench.timing import case, flags, host
 from stepbench.timing.clock import Clock
 
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from stepbench.report import ode
+from stepbench.legacy import ode
 
 
 def curve(seconds, *errors_by_seed):

@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stepbench as sb
 from stepbench.cli import main
-from stepbench.timing import census, measurement
-from stepbench.workloads import cnn, own, steps, zoo
+from stepbench.experiments import measuring
+from stepbench.timing import census
+from stepbench.workloads import cnn, steps, user_model, zoo
 
 SOURCE = """
 from torch import nn
@@ -86,7 +87,7 @@ def test_a_module_in_the_working_folder_goes_through_a_report(net):
 )
 def test_a_bad_name_or_shape_is_refused_before_measuring(net, name, shape, words):
     with pytest.raises(sb.InputError, match=words):
-        measurement.resolve(cnn.build, {"model": name.format(net=net), "device": "cpu", **shape})
+        measuring.resolve(cnn.build, {"model": name.format(net=net), "device": "cpu", **shape})
 
 
 def test_a_function_must_return_a_module(net):
@@ -144,7 +145,7 @@ def test_a_workload_sweeps_and_leaves_the_users_model_alone():
 
 
 def test_nothing_is_left_on_the_host(restore_flags):
-    step = own.build(own.parts_of(Transformer, {"input_ids": IDS}), "train", "meta")
+    step = user_model.build(user_model.parts_of(Transformer, {"input_ids": IDS}), "train", "meta")
     assert census.take(step)["devices"] == ["meta"]
 
 
@@ -178,7 +179,7 @@ def test_a_frozen_layer_stays_frozen(restore_flags):
 
 def test_a_wait_that_the_median_hides_is_told():
     case = {"samples": [0.01, 0.01, 0.01, 0.17] * 10, "mean_phases": {"data": 0.04, "other": 0.01}}
-    assert "80% of the mean" in measurement.cautions(case, (0.01, 0.01))[-1]
+    assert "80% of the mean" in measuring.cautions(case, (0.01, 0.01))[-1]
 
 
 @pytest.mark.parametrize(

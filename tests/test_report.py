@@ -17,7 +17,8 @@ import pytest
 
 import stepbench as sb
 from stepbench.cli import main
-from stepbench.report import building, execution, reproduction, scaling, studies
+from stepbench.legacy import reproduction, scaling
+from stepbench.report import building, execution, studies
 from stepbench.report.run import Run
 from stepbench.results import record, store
 

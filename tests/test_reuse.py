@@ -14,10 +14,12 @@ import torch
 
 import stepbench as sb
 from simulated import install
+from stepbench.experiments import fingerprint
+from stepbench.experiments.fingerprint import Fingerprint
+from stepbench.processes import machine
 from stepbench.report.run import Run
 from stepbench.results import record
-from stepbench.timing import fingerprint, inputs, machine
-from stepbench.timing.fingerprint import Fingerprint
+from stepbench.timing import inputs
 from stepbench.workloads import cnn, sgd
 from stepbench.workloads.ode import training
 

@@ -10,9 +10,9 @@ from scipy.signal import lfilter
 
 from simulated import Host
 from stepbench import phase
+from stepbench.experiments.measuring import cautions
 from stepbench.timing import sampling, stats
 from stepbench.timing.clock import Clock
-from stepbench.timing.measurement import cautions
 
 
 def scripted(durations):

@@ -15,7 +15,7 @@ from pytest import approx
 
 import stepbench as sb
 from stepbench import places
-from stepbench.report import sgd as view
+from stepbench.legacy import sgd as view
 from stepbench.timing import census
 from stepbench.workloads import digits, mnist, sgd
 

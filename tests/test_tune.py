@@ -11,10 +11,10 @@ from torch import nn
 
 import stepbench as sb
 from stepbench.cli import main
-from stepbench.timing.packing import pack
-from stepbench.timing.worker import Worker
-from stepbench.tuning import changes, search
-from stepbench.tuning.changes import Change
+from stepbench.experiments.tuning import changes, search
+from stepbench.experiments.tuning.changes import Change
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 
 GPU = {"kind": "cuda", "mode": "train", "threads": 8, "cores": 8, "benchmark": False}
 GPU |= dict.fromkeys(["images", "convolves", "norms", "can_fuse", "float32"], True)

@@ -16,9 +16,10 @@ import torch.distributed as dist
 from pytest import approx
 
 import stepbench as sb
-from stepbench.timing import launcher, packing, parallel, replicas
-from stepbench.timing.measurement import derived
-from stepbench.timing.worker import Worker
+from stepbench.experiments.measuring import derived
+from stepbench.processes import launcher, packing, parallel
+from stepbench.processes.worker import Worker
+from stepbench.timing import replicas
 
 
 def network():

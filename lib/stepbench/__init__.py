@@ -3,20 +3,23 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from stepbench import aliases
 from stepbench.errors import InputError, MeasurementError, StepbenchError, Unsupported
 from stepbench.timing.phases import phase
 
 if TYPE_CHECKING:
-    from stepbench.comparing import compare
-    from stepbench.profiles import Profile, profile
+    from stepbench.experiments.comparing import compare
+    from stepbench.experiments.measuring import Measurement, measure
+    from stepbench.experiments.profiling import Profile, profile
+    from stepbench.experiments.sweeping import sweep
+    from stepbench.experiments.tuning import Tuning, tune
     from stepbench.results.auditing import audit
     from stepbench.results.comparison import Comparison, Comparisons
     from stepbench.results.loading import load
-    from stepbench.sweeping import sweep
-    from stepbench.timing.measurement import Measurement, measure
     from stepbench.timing.replicas import replicate
-    from stepbench.tuning import Tuning, tune
-    from stepbench.workloads.own import workload
+    from stepbench.workloads.user_model import workload
+
+aliases.install()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,17 +49,17 @@ _HOMES = {
     "Comparison": "results.comparison",
     "Comparisons": "results.comparison",
     "audit": "results.auditing",
-    "compare": "comparing",
-    "Measurement": "timing.measurement",
+    "compare": "experiments.comparing",
+    "Measurement": "experiments.measuring",
     "load": "results.loading",
-    "measure": "timing.measurement",
-    "Profile": "profiles",
-    "profile": "profiles",
+    "measure": "experiments.measuring",
+    "Profile": "experiments.profiling",
+    "profile": "experiments.profiling",
     "replicate": "timing.replicas",
-    "sweep": "sweeping",
-    "Tuning": "tuning",
-    "tune": "tuning",
-    "workload": "workloads.own",
+    "sweep": "experiments.sweeping",
+    "Tuning": "experiments.tuning",
+    "tune": "experiments.tuning",
+    "workload": "workloads.user_model",
 }
 
 

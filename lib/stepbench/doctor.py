@@ -7,13 +7,15 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any, NamedTuple
 
-from stepbench import keeping, names, text
+from stepbench import names, text
 from stepbench.errors import MeasurementError
+from stepbench.experiments import storage
+from stepbench.experiments.measuring import Build, Measurement, as_measurement, resolve, run_case
+from stepbench.processes import machine
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 from stepbench.report import tables
-from stepbench.timing import host, machine
-from stepbench.timing.measurement import Build, Measurement, as_measurement, resolve, run_case
-from stepbench.timing.packing import pack
-from stepbench.timing.worker import Worker
+from stepbench.timing import host
 from stepbench.workloads import checks
 
 COPIED = 2**28  # bytes; more than most caches hold
@@ -135,7 +137,7 @@ def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
 
 def examine() -> Iterator[Line]:
     """One device of each kind is tested."""
-    found, ceilings = keeping.provenance()["environment"], machine.Ceilings()
+    found, ceilings = storage.provenance()["environment"], machine.Ceilings()
     yield from (Line(label, str(words)) for label, words in tables.machine(found).to_numpy())
     if list(found["devices"]) == ["cpu"]:
         with Worker() as worker:

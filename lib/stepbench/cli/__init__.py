@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from stepbench import __version__
-from stepbench.cli import diagnosing, measuring, others
+from stepbench.cli import diagnosing, measuring, result_files
 from stepbench.errors import InputError, StepbenchError, choose
 
 
@@ -24,7 +24,7 @@ def _parser() -> tuple[_Parser, dict[str, Any]]:
     parser.add_argument("--version", action="version", version=f"stepbench {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     measuring.add(commands)
-    others.add(commands)
+    result_files.add(commands)
     diagnosing.add(commands)
     return parser, commands.choices
 

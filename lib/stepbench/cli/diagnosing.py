@@ -25,7 +25,7 @@ def _given(args: argparse.Namespace, *more: str) -> dict[str, Any]:
 
 
 def _profile(args: argparse.Namespace) -> int:
-    from stepbench.profiles import profile
+    from stepbench.experiments.profiling import profile
     from stepbench.workloads import cnn
 
     print(profile(cnn.build, params=_given(args, "precision"), trace=args.trace))
@@ -33,7 +33,7 @@ def _profile(args: argparse.Namespace) -> int:
 
 
 def _tune(args: argparse.Namespace) -> int:
-    from stepbench.tuning import tune
+    from stepbench.experiments.tuning import tune
 
     found = tune(**_given(args, "seconds", "compile", "exact"))
     print(found.to_json() if args.json else found)

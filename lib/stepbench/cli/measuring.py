@@ -31,11 +31,11 @@ def _add_case_options(parser: argparse.ArgumentParser, defaults: dict[str, str])
 
 
 def _run(args: argparse.Namespace) -> int:
+    from stepbench.experiments.measuring import SECONDS
+    from stepbench.experiments.sweeping import sweep
+    from stepbench.processes import parallel
     from stepbench.report import tables
-    from stepbench.sweeping import sweep
     from stepbench.text import plain_table
-    from stepbench.timing import parallel
-    from stepbench.timing.measurement import SECONDS
     from stepbench.workloads import cnn, scaling
 
     grid = {"model": [name for each in args.models for name in each]}

@@ -11,11 +11,11 @@ import pandas as pd
 import papermill
 
 from stepbench.errors import InputError
+from stepbench.processes import machine
 from stepbench.report import execution, html, studies
 from stepbench.report.run import MANIFEST, MEMBERS, Run
 from stepbench.report.studies import Page
 from stepbench.results import frame, record, store
-from stepbench.timing import machine
 
 INDEX = "index"
 STORED = (*record.KINDS, "plans")  # what sweeps and notebooks in JupyterLab leave in a folder

@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from stepbench import comparing, keeping, sweeping, text
+from stepbench import text
 from stepbench.errors import StepbenchError
+from stepbench.experiments import comparing, storage, sweeping
+from stepbench.experiments.fingerprint import Fingerprint
+from stepbench.experiments.measuring import Build, limits, resolve
+from stepbench.processes import machine
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 from stepbench.results import frame, record, store
 from stepbench.results.comparison import Comparisons
 from stepbench.results.record import KINDS
-from stepbench.timing import machine
-from stepbench.timing.fingerprint import Fingerprint
-from stepbench.timing.measurement import Build, limits, resolve
-from stepbench.timing.packing import pack
-from stepbench.timing.worker import Worker
 
 MANIFEST = "run.json"
 MEMBERS = "runs"  # the folder of a joined report's runs
@@ -79,7 +80,7 @@ class Run:
     ) -> Comparisons | None:
         """`sb.compare` of the first side with the others. None if it failed; `status` says why."""
         if not self.replay:
-            path = keeping.path_for(self.folder, "comparisons", part)
+            path = storage.path_for(self.folder, "comparisons", part)
             kept = comparing.obtain(
                 sides, seconds, timeout, path, fresh=self.fresh, check=check, progress=part
             )
@@ -103,12 +104,12 @@ class Run:
         if not self.replay:
             payload, limit = pack(build, resolve(build, {})), limits(1, timeout)[1]
             path, prints = (
-                keeping.path_for(self.folder, "series", part),
+                storage.path_for(self.folder, "series", part),
                 [Fingerprint(build, steps, wait)],
             )
-            request = keeping.Request(path, prints, lambda: [payload], 0, limit, self.fresh, 1)
-            with keeping.opened(self.folder):
-                kept = keeping.obtain(request, produce)
+            request = storage.Request(path, prints, lambda: [payload], 0, limit, self.fresh, 1)
+            with storage.opened(self.folder):
+                kept = storage.obtain(request, produce)
             self._note(part, "series", [(kept.file, kept.reused)])
         return self.series(part)
 

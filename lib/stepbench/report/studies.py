@@ -8,9 +8,9 @@ from typing import Any
 
 from stepbench import names, places
 from stepbench.errors import InputError, choose, duration, whole_number
+from stepbench.processes import machine, parallel, worker
 from stepbench.results import community
 from stepbench.results.record import slug
-from stepbench.timing import machine, parallel, worker
 from stepbench.workloads import digits
 
 NOTEBOOKS = {
@@ -68,7 +68,7 @@ def default_precisions(profile: str, device: str) -> list[str]:
 def _check_cnn_options(options: dict[str, Any]) -> None:
     if not options.keys() & set(OPTIONS["cnn"]):
         return
-    from stepbench import sweeping
+    from stepbench.experiments import sweeping
     from stepbench.workloads import cnn, zoo
 
     if "models" in options:  # A notebook runs in another folder.

@@ -231,7 +231,7 @@ class Comparison:
         return f"**{self.verdict}**: {text.markdown(self.summary)}\n\n{table}\n\n{notes}\n"
 
     def plot(self) -> "Figure":
-        from stepbench.report import figures
+        from stepbench.legacy import figures
 
         return figures.comparison(self)
 
@@ -282,7 +282,7 @@ class Comparisons(dict[str, Comparison]):
         )
 
     def plot(self, title: str | None = None) -> "Figure":
-        from stepbench.report import figures
+        from stepbench.legacy import figures
 
         return figures.candidates(self, title or f"Speed-up over {self.baseline}")
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from stepbench.experiments.measuring import cautions, derived, loop_time
 from stepbench.results import catalogue, record
 from stepbench.timing import stats
-from stepbench.timing.measurement import cautions, derived, loop_time
 
 # A parameter with one of these names fills that column.
 IDENTITY = ("workload", "model", "mode", "precision", "batch", "workers", "device")

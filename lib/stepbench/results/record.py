@@ -11,7 +11,7 @@ from typing import Any
 
 from stepbench import text
 from stepbench.errors import InputError
-from stepbench.timing.measurement import derived
+from stepbench.experiments.measuring import derived
 
 FORMAT = 1
 KEPT_FORMAT = 2  # of comparisons and series, which the first release would misread

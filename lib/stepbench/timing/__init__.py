@@ -1,1 +1,1 @@
-"""Clocks, phases, sampling and worker processes. Nothing here knows a workload."""
+"""Timing one step in one process: the clock, phases, sampling, counts, memory and sensors."""

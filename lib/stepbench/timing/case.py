@@ -15,19 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from stepbench import names
 from stepbench.errors import InputError, StepbenchError
-from stepbench.timing import (
-    census,
-    child,
-    devices,
-    flags,
-    loops,
-    memory,
-    replicas,
-    sampling,
-    sensors,
-)
+from stepbench.processes import child
+from stepbench.processes.packing import unpack
+from stepbench.timing import census, devices, flags, loops, memory, replicas, sampling, sensors
 from stepbench.timing.clock import Clock, Step
-from stepbench.timing.packing import unpack
 
 
 def build_step(build: Callable[..., Any], params: Mapping[str, Any]) -> Step:

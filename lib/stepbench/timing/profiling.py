@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from stepbench.processes.packing import unpack
 from stepbench.timing import case, devices, sampling
 from stepbench.timing.clock import Clock, Step
-from stepbench.timing.packing import unpack
 
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")  # and not the annotations that span them
 TOP = 8

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from stepbench.timing import case, devices, inputs, loops, sampling, tracing
+from stepbench.checking import tracing
+from stepbench.processes.packing import unpack
+from stepbench.timing import case, devices, inputs, loops, sampling
 from stepbench.timing.clock import Clock
-from stepbench.timing.packing import unpack
 
 COUNTS = ("ops", "flops", "bytes", "dtypes", "devices", "flags")
 CACHES = ("__pycache__", "torchinductor_", ".triton")  # what a first run leaves for the next

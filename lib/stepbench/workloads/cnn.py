@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from stepbench import names, phase
 from stepbench.errors import InputError, choose, whole_number
-from stepbench.timing import machine
+from stepbench.processes import machine
 from stepbench.timing.clock import Step
 from stepbench.timing.replicas import replicate
 from stepbench.workloads import steps, zoo

@@ -1,0 +1,42 @@
+"""Recognising moving averages of the parameters by their values, however they are stored."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from stepbench.checking.traces import Copy, Tracked, epsilon
+
+MIN_ELEMENTS = 8  # Fewer could lie on a parameter's path by chance.
+GLANCE = 64  # elements that are looked at to find a tensor's parameter
+
+
+class Paths:
+    """An average stays, element by element, within the range that its parameter went through."""
+
+    def __init__(self, parameters: list[Tracked]) -> None:
+        self.by_shape: dict[tuple[int, ...], list[Tracked]] = defaultdict(list)
+        for parameter in parameters:
+            self.by_shape[parameter.shape].append(parameter)
+        self.ranges = {}
+        for shape, group in self.by_shape.items():
+            paths = np.array([[values[:GLANCE] for values in p.values] for p in group])
+            self.ranges[shape] = paths.min(1), paths.max(1)
+
+    def attach(self, shape: tuple[int, ...], dtype: str, values: np.ndarray, alone: bool) -> bool:
+        """Add a tensor to the copies of each parameter that it follows. False if there is none.
+
+        One found `alone`, in no module or list of copies, may also be a momentum that began at 0.
+        """
+        group = self.by_shape.get(shape)
+        if not group or group[0].values[0].shape != values.shape:
+            return False
+        rounding = epsilon(dtype, *(p.dtype for p in group)) * abs(values)
+        (low, high), slack = self.ranges[shape], len(group[0].values) * rounding[:GLANCE]
+        inside = (low - slack <= values[:GLANCE]) & (values[:GLANCE] <= high + slack)
+        followed = [p for p, share in zip(group, inside.mean(1), strict=True) if share >= 0.9]
+        if alone:
+            followed = [p for p in followed if values.size >= MIN_ELEMENTS and p.values[0].any()]
+        for parameter in followed:
+            snapshot = (abs(np.array(parameter.values) - values) <= rounding).all(1).any()
+            parameter.copies.append(Copy(dtype, values, not snapshot))
+        return bool(followed)

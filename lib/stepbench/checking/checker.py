@@ -1,0 +1,192 @@
+"""Running the check: each side is traced in a fresh process and judged against the baseline.
+
+One trace a side settles most comparisons. Where it leaves a question, both are traced another way.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stepbench.checking import agreement, gaps, schedules
+from stepbench.checking.agreement import Verdict
+from stepbench.checking.gaps import GRADIENTS, UPDATES
+from stepbench.checking.traces import Plan, Trace, epsilon
+from stepbench.timing import loops
+
+# Calls `module:function` with the arguments in a fresh process, on the side of that name.
+Call = Callable[..., Any]
+
+FOLLOW_S, MAX_FOLLOW_S = 0.5, 8.0  # for following a schedule; and for reaching a known change
+MAX_FOLLOW_STEPS = 2500
+EPOCH_STEPS = 120  # how long to wait for a scheduler that has not been stepped yet
+
+
+class _Side:
+    """One side's facts, and its traces by their plans."""
+
+    def __init__(self, call: Call, name: str, payload: bytes, plan: Plan) -> None:
+        self._run = partial(call, name, "tracing:run", payload)
+        found = self._run(plan, True) or self._run(plan._replace(driven=False), True)
+        self.first: Trace = found[0]
+        self.facts: dict[str, Any] = found[1]
+        self._traces: dict[Plan, Trace | None] = {plan: None, self.first.plan: self.first}
+        if self.first.plan.driven == plan.driven:
+            self._traces[plan] = self.first
+
+    def trace(self, plan: Plan) -> Trace | None:
+        """None if the step fails on test gradients."""
+        if plan not in self._traces:
+            found = self._run(plan, False)
+            self._traces[plan] = found and found[0]._replace(precisions=self.first.precisions)
+        return self._traces[plan]
+
+
+def _judge(ours: _Side, theirs: _Side, plan: Plan, tolerance: float | None) -> Verdict | None:
+    """None if test gradients are of no use, as when they reach the update on one side only."""
+    a, b = ours.trace(plan), theirs.trace(plan)
+    if a is None or b is None:
+        return None
+    if a.driven or b.driven:
+        pairs, *single = agreement.twins(a, b)
+        # A parameter that moves on one side only is a plain difference.
+        unlike = any(x.fed != y.fed for x, y in pairs if (x.moved and y.moved) or (x.fed and y.fed))
+        if unlike or any(single) or agreement.non_finite(a) or agreement.non_finite(b):
+            return None
+
+    def disturbed(side: int, jitter: float) -> Trace | None:
+        return (ours, theirs)[side].trace(plan._replace(jitter=jitter))
+
+    return agreement.judge(a, b, disturbed, tolerance)
+
+
+def _noting(verdict: Verdict | None, how: str) -> Verdict | None:
+    return verdict and verdict._replace(words=f"{verdict.words}; compared {how}")
+
+
+def _on_real_gradients(ours: _Side, theirs: _Side, plan: Plan, tolerance: float | None) -> Verdict:
+    verdict = _judge(ours, theirs, _real_plan(ours)._replace(masks=plan.masks), tolerance)
+    assert verdict is not None
+    return verdict
+
+
+def _real_plan(side: _Side) -> Plan:
+    """Up to the third update only, since rounding grows from each to the next."""
+    updates = np.flatnonzero(np.any([p.updates.any(1) for p in side.first.parameters], axis=0))
+    steps = int(updates[2]) + 1 if len(updates) > 2 else side.first.plan.steps
+    return Plan(steps=steps, driven=False)
+
+
+def _masks_are_split_otherwise(ours: Trace, theirs: Trace) -> bool:
+    """As by micro-batches: dropout covers as many elements at each rate, in other portions."""
+    totals = [Counter[float](), Counter[float]()]
+    for total, trace in zip(totals, (ours, theirs), strict=True):
+        for rate, size in trace.dropouts:
+            total[rate] += size
+    return ours.dropouts != theirs.dropouts and totals[0] == totals[1]
+
+
+def _rounded_away(ours: _Side, theirs: _Side) -> bool:
+    """Whether one side stores its parameters in 16 bits, and real updates get lost in them."""
+    pairs = agreement.twins(ours.first, theirs.first).pairs
+    if not any(
+        a.moved and a.dtype != b.dtype and epsilon(a.dtype, b.dtype) > 1e-4 for a, b in pairs
+    ):
+        return False
+    a, b = (side.trace(_real_plan(ours)) for side in (ours, theirs))
+    assert a is not None and b is not None
+    return gaps.share_lost(agreement.twins(a, b).pairs) > 0.25
+
+
+def _steps_to_follow(doubts: list[schedules.Doubt], step_s: float) -> int:
+    """As far as the last doubt that there is time to reach."""
+    wanted = [(d.step + 2, MAX_FOLLOW_S) if d.step else (EPOCH_STEPS, 4 * FOLLOW_S) for d in doubts]
+    affordable = [n for n, seconds in wanted if n * step_s <= seconds and n <= MAX_FOLLOW_STEPS]
+    return max([*affordable, min(int(FOLLOW_S / step_s), MAX_FOLLOW_STEPS)])
+
+
+def _with_schedules(ours: _Side, theirs: _Side, rest: Verdict, tolerance: float | None) -> Verdict:
+    """Run on to where the learning rates may part, if there is time; else go by the forecast."""
+    doubts = schedules.doubts(agreement.twins(ours.first, theirs.first).pairs)
+    if not doubts:
+        return rest
+    for doubt in doubts:
+        if doubt.certain:
+            return Verdict(False, doubt.words)
+    reached, varied = len(ours.first.results), False
+    steps = _steps_to_follow(doubts, max(ours.first.step_s, theirs.first.step_s))
+    if steps > reached:
+        a, b = (side.trace(Plan(steps, brief=True)) for side in (ours, theirs))
+        later = agreement.judge_later(a, b, tolerance) if a and b else Verdict(None, "")
+        if later.same is False:
+            return later
+        if a and b and later.same:
+            rates = [{s.get("lr") for s in p.settings if s} for p in a.parameters + b.parameters]
+            reached, varied = steps, any(len(seen) > 1 for seen in rates)
+    # Rates that changed alike answer a doubt that is only about when the schedulers are stepped.
+    left = [d for d in doubts if not varied or (d.step > reached if d.step else d.same is False)]
+    for doubt in left:
+        if doubt.same is False:
+            return Verdict(False, doubt.words)
+    for doubt in left:
+        if doubt.same is None:
+            words = f"unchecked: learning rates after step {reached}, since {doubt.words}"
+            return Verdict(None, f"{words}; {rest.words}")
+    return Verdict(rest.same, f"{rest.words}; learning rates agree over {reached} steps")
+
+
+def _verdict(ours: _Side, theirs: _Side, tolerance: float | None) -> Verdict:
+    plan = ours.first.plan
+    verdict = _judge(ours, theirs, plan, tolerance)
+    if verdict and not verdict.same and _masks_are_split_otherwise(ours.first, theirs.first):
+        plan = plan._replace(masks=False)
+        verdict = _noting(_judge(ours, theirs, plan, tolerance), "without dropout's masks")
+    if verdict is None:
+        verdict = _on_real_gradients(ours, theirs, plan, tolerance)
+    elif verdict.same is False and ours.first.driven and verdict.failed >= {GRADIENTS, UPDATES}:
+        # The update may undo what differs in the gradients, as with a loss that is scaled by hand.
+        real = _on_real_gradients(ours, theirs, plan, tolerance)
+        verdict = verdict if real.same is False else real
+    elif verdict.same is None and verdict.failed and ours.first.normalises:
+        calm = _judge(ours, theirs, plan._replace(calm=True), tolerance)
+        if calm and calm.same is not None:
+            verdict = _noting(calm, "with normalisation biases raised, to tame rounding") or calm
+    if verdict.same and _rounded_away(ours, theirs):
+        verdict = Verdict(None, f"unchecked: {UPDATES}, which 16-bit parameters round away")
+    return verdict if verdict.same is False else _with_schedules(ours, theirs, verdict, tolerance)
+
+
+class Checker:
+    """Holds the baseline's traces. `facts` are its counts and the times that planning needs."""
+
+    def __init__(self, call: Call, name: str, payload: bytes) -> None:
+        self._call = call
+        self._baseline = _Side(call, name, payload, Plan())
+        self.facts = self._baseline.facts
+
+    def examine(
+        self, name: str, payload: bytes, tolerance: float | None = None, judged: bool = True
+    ) -> dict[str, Any]:
+        """A candidate's facts, with its `check`: `same` (True, False or None) and `words`."""
+        candidate = _Side(self._call, name, payload, self._baseline.first.plan)
+        verdict = Verdict(None, "unchecked: the check was turned off")
+        if judged:
+            verdict = _verdict(self._baseline, candidate, tolerance)
+        check: dict[str, Any] = {"same": verdict.same, "words": verdict.words}
+        return dict(candidate.facts, check=check | {"steps": len(candidate.first.results)})
+
+
+def over_a_pass(
+    check: dict[str, Any], ours: tuple[list[float], int], theirs: tuple[list[float], int], cpu: bool
+) -> dict[str, Any]:
+    """The check, held against each side's returned numbers and random state in a timed pass."""
+    if not check["same"] or not (step := loops.parting_step(ours[0], theirs[0])):
+        return check
+    a, b = ours[0][step - 1], theirs[0][step - 1]
+    words = f"the sides return the very same until step {step}, and there {a:.6g} against {b:.6g}"
+    if cpu and ours[1] == theirs[1]:
+        return check | {"same": False, "words": words, "late": True}
+    words = f"unchecked: later steps, as {words}; other random numbers may explain that"
+    return check | {"same": None, "words": words, "late": True}

@@ -1,0 +1,163 @@
+"""What a step computes over its first few runs. This runs in a worker; `agreement` judges it."""
+
+import dataclasses
+import math
+import time
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from stepbench.checking import masks
+from stepbench.checking.recording import NORMS, Recorder, dtype_of, sample
+from stepbench.checking.traces import Plan, Returned, Trace
+from stepbench.processes import child
+from stepbench.processes.packing import unpack
+from stepbench.timing import case, devices, memory
+from stepbench.timing.clock import Clock, Step
+
+MIN_STEPS = 3
+CHEAP_STEPS, CHEAP_S = 12, 0.2  # Training is followed further while that takes no longer.
+MAX_STEPS, MAX_S = 200, 5.0  # for a step that accumulates gradients and updates now and then
+RETURNED_ELEMENTS = 2**20
+
+
+def returned(result: Any, prefix: str = "") -> dict[str, Returned]:
+    """The comparable values in what a step returned, by their place in it."""
+    found: dict[str, Returned] = {}
+    for path, leaf in tree_flatten_with_path(result)[0]:
+        place = prefix + keystr(path)
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            found |= returned(
+                {f.name: getattr(leaf, f.name) for f in dataclasses.fields(leaf)}, place
+            )
+        elif isinstance(leaf, torch.Tensor) and not leaf.is_meta:
+            shape = tuple(n for n in leaf.shape if n != 1)
+            values = sample(leaf, RETURNED_ELEMENTS)
+            if leaf.detach().to_dense().isnan().any():  # The sample may have missed it.
+                values[0] = math.nan
+            found[place] = Returned(shape, dtype_of(leaf), values)
+        elif isinstance(leaf, Number | str | bytes | np.ndarray | np.generic):
+            array = np.array(leaf)
+            if array.dtype.kind in "fc":
+                found |= returned(torch.from_numpy(array), place)
+            elif array.dtype.kind != "O":
+                found[place] = Returned(array.squeeze().shape, str(array.dtype), array.ravel())
+    return found
+
+
+def _precisions(ran: dict[str, Any]) -> list[str]:
+    """The dtypes in use, and those that flags put in the place of float32."""
+    as_bf16 = ran["device"] == "cpu" and ran["flags"]["mkldnn_matmul"] == "bf16"
+    return [*ran["dtypes"], *["tf32"] * ran["tf32"], *["bfloat16"] * as_bf16]
+
+
+class _Steps:
+    """Runs a built step under a recorder, and decides for how long if the plan does not say."""
+
+    def __init__(self, step: Step, plan: Plan, clock: Clock) -> None:
+        self.step, self.plan, self.clock = step, plan, clock
+        clock.warm(lambda: None)  # It now knows the devices that the build took.
+        self.recorder = Recorder(plan, clock.wait)
+        self.results: list[dict[str, Returned]] = []
+        self.times: list[float] = []  # of the step alone
+        self.costs: list[float] = []  # with the recording
+        self.updates = 0
+        self.before: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def take(self) -> None:
+        child.seed(len(self.times) + 1)  # One side's build may have drawn more random numbers.
+        began = time.perf_counter()
+        with self.recorder.step():
+            seconds = self.clock.warm(self.step)
+        self.times.append(max(seconds - self.recorder.spent, 1e-9))
+        self.results.append({} if self.plan.brief else returned(self.clock.result))
+        self.updates += self.recorder.updated
+        self.costs.append(time.perf_counter() - began)
+
+    def wants_more(self) -> bool:
+        """Whether another step with ordinary gradients is due."""
+        taken, spent = len(self.times), sum(self.costs[1:])
+        if self.plan.steps:
+            return taken < (self.plan.large_from or self.plan.steps + 1) - 1
+        if taken < MIN_STEPS:
+            return True
+        if self.recorder.fed and taken < CHEAP_STEPS - 1 and spent < CHEAP_S:
+            return True
+        if self.updates >= 2 or not (self.updates or self.recorder.accumulating):
+            return False
+        # With no update and no optimizer, it is likely a plain forward and backward pass.
+        expected = self.updates or self.recorder.found.optimizers or taken < 16
+        return taken < MAX_STEPS and spent < (MAX_S if expected else CHEAP_S)
+
+    def end_on_large_gradients(self) -> Plan:
+        """One more update, to wake any clipping. Returns the plan that other traces must follow."""
+        taken, driven = len(self.times), self.recorder.fed
+        if self.plan.steps is None and not (driven and self.updates):
+            return self.plan._replace(steps=taken)
+        if self.plan.steps == taken:
+            return self.plan
+        self.before = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in driven]
+        self.recorder.large, updates = True, self.updates
+        while len(self.times) < (self.plan.steps or 2 * taken):
+            self.take()
+            if self.plan.steps is None and self.updates > updates:
+                break
+        return self.plan._replace(steps=len(self.times), large_from=taken + 1)
+
+    def undo_large_gradients(self) -> None:
+        """They can leave weights on which one more step, for counting, would overflow."""
+        for tensor, values in self.before:
+            tensor.data.copy_(values)
+
+
+def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, dict[str, Any]] | None:
+    """Build from a fixed seed and follow the plan. Also returns what planning rounds needs.
+
+    None if the step failed after it was fed test gradients, which may be why.
+    """
+    peak, clock = memory.Peak(), Clock(devices.in_use)
+    with masks.alike(plan.masks) as drawn:
+        began = time.perf_counter()
+        build, params, notes = unpack(payload)
+        child.seed(0)
+        step = case.build_step(build, params)
+        build_s = time.perf_counter() - began
+
+        steps = _Steps(step, plan, clock)
+        recorder = steps.recorder
+        try:
+            drawn.clear()
+            steps.take()
+            dropouts = tuple(drawn)
+            while steps.wants_more():
+                steps.take()
+            footprint = peak.footprint()
+            plan = steps.end_on_large_gradients()
+        except Exception:
+            if recorder.fed:
+                return None
+            raise
+    recorder.stop()
+    trace = Trace(
+        steps.results,
+        recorder.parameters(),
+        list(recorder.buffers.values()),
+        precisions=[],
+        plan=plan,
+        accumulating=recorder.accumulating and bool(recorder.found.optimizers),
+        dropouts=dropouts,
+        normalises=any(isinstance(module, NORMS) for _, module in recorder.found.modules),
+        step_s=min(steps.costs),
+    )
+    if not counted:
+        return trace, {}
+    steps.undo_large_gradients()
+    ran = case.survey(step, clock)
+    recorder.forecast()
+    case.check_took_effect(params, ran)
+    times = {"build_s": build_s, "first_step_s": steps.times[0], "step_s": min(steps.times)}
+    facts = {"notes": notes + ran["notes"], "inherited": child.inherited}
+    return trace._replace(precisions=_precisions(ran)), ran | times | facts | footprint

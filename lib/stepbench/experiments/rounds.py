@@ -1,0 +1,364 @@
+"""Timing the sides of a comparison: long passes over the same steps, and balanced short rounds.
+
+The first pass runs each side as a plain loop. Steps that the passes show to be even are then
+timed in many short rounds. Any others are timed in further passes.
+"""
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from statistics import fmean, median
+from typing import Any
+
+from stepbench.checking.checker import Checker, over_a_pass
+from stepbench.errors import MeasurementError
+from stepbench.processes import machine
+from stepbench.processes.worker import Worker
+from stepbench.timing import host, loops
+from stepbench.timing.loops import times_of
+
+FEWEST_ROUNDS = 6
+MIN_PASSES = 4
+MIN_STEPS, MAX_STEPS = 10, 100_000
+ROUND_S = 0.125  # sampling for each side in a short round, at the least
+BURST_S = 0.003
+TURN_S = 0.03  # a side's turn in a pass, long enough to make up for cold caches
+WARM_S = 0.02
+PASS_S = 6.0
+PAUSE_GAIN = 1.3
+WALL = 1.8  # The whole comparison aims to end within this many budgets.
+
+Round = dict[str, dict[str, Any]]  # for each side, its `bursts` of step times and what else it saw
+Sides = Mapping[str, Mapping[str, Any]]
+
+
+@contextmanager
+def _blaming(side: str) -> Iterator[None]:
+    try:
+        yield
+    except MeasurementError as error:
+        error.reason = f"{side}: {error.reason}"
+        raise
+
+
+def order(sides: Sequence[str], turn: int) -> list[str]:
+    """Forwards, then backwards, then the same from the next side: no side keeps a place."""
+    shift = turn // 2 % len(sides)
+    rotated = [*sides[shift:], *sides[:shift]]
+    return rotated[::-1] if turn % 2 else rotated
+
+
+def schedule(seconds: float, sides: Sequence[Mapping[str, Any]]) -> tuple[int, float]:
+    """The most short rounds that a budget buys, and the sampling time of each.
+
+    Rounds are the evidence, so there are many, unless one costs far more to set up than to sample.
+    """
+    setup = sum(side["build_s"] + side["first_step_s"] + side["step_s"] for side in sides)
+    length = max(ROUND_S * len(sides), setup / 2, 2 * sum(side["step_s"] for side in sides))
+    rounds = max(FEWEST_ROUNDS, 2 * int(seconds / length / 2))
+    return rounds, seconds / rounds
+
+
+def reach(seconds: float, sides: Collection[Mapping[str, Any]]) -> int:
+    """How many steps a pass runs: more than usual for quick steps, and fewer for slow ones."""
+    each = max(1e-4, sum(side["step_s"] for side in sides))
+    if PASS_S / each >= loops.REACH / 2:  # A small budget is no reason to miss a periodic cost.
+        seconds = max(seconds, PASS_S / 2)
+    fit = seconds / each
+    return int(max(MIN_STEPS, min(loops.REACH, 2 * fit), min(10 * loops.REACH, fit / 5)))
+
+
+def fit_together(sides: Sequence[Mapping[str, Any]]) -> bool:
+    """Judged beforehand, since WSL and macOS swap instead of failing."""
+    for device in {device for side in sides for device in side["needs"]}:
+        users = [side for side in sides if device in side["needs"]]
+        needs = sum(side["needs"][device] for side in users)
+        if len(users) > 1 and needs > 0.8 * min(side["room"][device] for side in users):
+            return False
+    return True
+
+
+class _Exhausted(Exception):
+    """The baseline cannot run as many steps as a pass would like, say for lack of data."""
+
+
+class Trial:
+    """The evidence on some sides, the baseline first. Each call of `take` adds a pass or a round.
+
+    `steps` is how far a pass goes; without it, `seconds` decides.
+    """
+
+    def __init__(
+        self,
+        payloads: Mapping[str, bytes],
+        sides: Sides,
+        seconds: float,
+        timeout: float,
+        steps: int | None = None,
+    ) -> None:
+        self.payloads, self.sides, self.timeout = payloads, sides, timeout
+        self.steps, self.chosen = steps or reach(seconds, sides.values()), steps is not None
+        self.together = fit_together(list(sides.values()))
+        self.plain: list[Round] = []  # passes in which each side ran undisturbed
+        self.paired: list[Round] = []  # passes in which the sides took turns
+        self.short: list[Round] = []
+        self.notes: list[str] = []
+        self.returned: dict[str, tuple[list[float], int]] = {}  # in each side's first pass
+        self.assume_even = False  # Then no pass is run.
+
+    # What the evidence shows
+
+    @property
+    def warm(self) -> int:
+        """The steps at the start of a pass that do not count."""
+        return max(2, min(10, self.steps // 10))
+
+    def _times(self, name: str, rounds: Sequence[Round] | None = None) -> list[list[float]]:
+        return [times_of(each[name]) for each in rounds or self.plain + self.paired]
+
+    def _can_pause(self) -> bool:
+        """Work in the background goes on while a side waits, and its steps would look quicker."""
+        if not all(side["can_pause"] for side in self.plain[0].values()):
+            return False
+        paused = self.paired + self.short
+        return len(paused) < 2 or all(
+            min(map(fmean, self._times(name, self.plain)))
+            < PAUSE_GAIN * median(map(fmean, self._times(name, paused)))
+            for name in self.sides
+        )
+
+    def _stalling(self) -> list[str]:
+        """The sides with slow steps that come by chance or by the clock, and not by number."""
+
+        def shares(name: str) -> list[float]:
+            passes = self._times(name)
+            known = loops.recurring(passes)
+            own = [loops.stall_share(times, known) for times in passes]
+            return own + [each[name]["stalls"] for each in self.short]
+
+        (baseline, ours), *others = ((name, shares(name)) for name in self.sides)
+        lopsided = [(name, theirs) for name, theirs in others if loops.one_sided(ours, theirs)]
+        return sorted({name if sum(theirs) > sum(ours) else baseline for name, theirs in lopsided})
+
+    @property
+    def even(self) -> bool:
+        """Whether short rounds can stand for the loop."""
+        return self.assume_even or (
+            bool(self.plain)
+            and self._can_pause()
+            and not self._stalling()
+            and not any(loops.uneven(self._times(name)) for name in self.sides)
+        )
+
+    def _pairing_is_fair(self) -> bool:
+        """Turns would empty a device's queue, and move a cost that goes by the wall clock."""
+        if not (self.together and self._can_pause()) or self._stalling():
+            return False
+        if any(side["device"] != "cpu" for side in self.sides.values()):
+            return False
+        return len(self.paired) < 2 or all(
+            loops.slow_alike(self._times(name, self.plain), self._times(name, self.paired))
+            for name in self.sides
+        )
+
+    @property
+    def evidence(self) -> list[Round]:
+        """The rounds that a verdict would rest on now."""
+        if self.even:
+            return self.paired + self.short
+        return self.paired if self.paired and self._pairing_is_fair() else self.plain
+
+    @property
+    def enough(self) -> bool:
+        return len(self.evidence) >= (FEWEST_ROUNDS if self.even else MIN_PASSES)
+
+    def fields(self) -> dict[str, Any]:
+        """The evidence as the fields of a record."""
+        evidence, even = self.evidence, self.even
+        return {
+            "rounds": evidence,
+            "together": self.together and evidence is not self.plain,
+            "even": even,
+            "covers": [self.warm + 1, self.steps],
+            "reach_chosen": self.chosen,
+            "periods": {
+                n: 1 if even else loops.period(loops.recurring(self._times(n))) for n in self.sides
+            },
+            "stalling": [] if even else self._stalling(),
+            "notes": self.notes,
+            "nan": [n for n in self.sides if any(each[n]["nan"] for each in self.plain + evidence)],
+        }
+
+    # Taking more
+
+    def take(self, seconds: float) -> None:
+        """Add what the evidence needs next. A short round samples for `seconds`."""
+        number = len(self.plain + self.paired + self.short)
+        turn = order(list(self.payloads), number)
+        try:
+            try:
+                self._take(turn, seconds)
+            except MeasurementError as error:
+                if not self._only_fails_together(error, turn):
+                    raise
+                self.notes.append(
+                    f"the sides ran one at a time, after this crash with all loaded: {error.reason}"
+                )
+                self.together, self.paired, self.short = False, [], []
+        except _Exhausted:
+            self.take(seconds)
+        except MeasurementError as error:
+            if error.status == "error":
+                error.reason += f" (it crashed in round {number + 1}, having run in the check)"
+            raise
+
+    def _take(self, turn: list[str], seconds: float) -> None:
+        if self.even:
+            groups = [turn] if self.together else [[name] for name in turn]
+            parts = [self._short_round(group, seconds / len(groups)) for group in groups]
+            self.short.append({name: side for part in parts for name, side in part.items()})
+        elif self.plain and self._pairing_is_fair():
+            self.paired.append(self._pass(turn))
+        else:
+            self.plain.append({name: self._pass([name])[name] for name in turn})
+
+    def _only_fails_together(self, error: MeasurementError, turn: list[str]) -> bool:
+        """Memory may be short, or a GPU may take one process. A chance failure is a crash."""
+        shared = self.together and (self.even or (self.plain and self._pairing_is_fair()))
+        if not shared or error.status == "timeout":
+            return False
+        if error.status == "oom":
+            return True
+        if error.died or self.paired or self.short:
+            return False
+        try:
+            self._short_round(turn, 0)
+        except MeasurementError:
+            return True
+        return False
+
+    @contextmanager
+    def _built(self, names: Sequence[str], warm_s: float | None) -> Iterator[Callable[..., Any]]:
+        """Build these sides anew, and give a way to call them. A waiting side is stopped."""
+        workers: dict[str, Worker] = {}
+        core = host.current_core()
+
+        def ask(name: str, function: str, *args: Any, steps: int = 0) -> Any:
+            limit = self.timeout + 4 * steps * self.sides[name]["step_s"]
+            with _blaming(name), workers[name].resumed():
+                return workers[name].call(f"side:{function}", *args, timeout=limit)
+
+        with ExitStack() as stack:
+            for name in names:
+                workers[name] = stack.enter_context(Worker())
+                ask(name, "prepare", self.payloads[name], core, warm_s)
+            yield ask
+
+    def _short_round(self, names: Sequence[str], seconds: float) -> Round:
+        bursts: dict[str, list[list[float]]] = {name: [] for name in names}
+        with self._built(names, WARM_S) as ask:
+            turn, end = 0, time.perf_counter() + seconds
+            while turn < 2 or turn % 2 or time.perf_counter() < end:
+                for name in order(names, turn):
+                    bursts[name].append(ask(name, "burst", max(BURST_S, seconds / 200)))
+                turn += 1
+            return {
+                name: {"bursts": bursts[name]} | ask(name, "finish", self._device(name), None)
+                for name in names
+            }
+
+    def _pass(self, names: Sequence[str]) -> Round:
+        """The same step numbers on each side, in turns if there are several."""
+        size = total = self.steps - self.warm
+        if len(names) > 1:
+            size = math.ceil(TURN_S / min(median(self._times(name)[0]) for name in names))
+        taken: Round = {name: {"bursts": []} for name in names}
+        with self._built(names, None) as ask:
+            for turn, start in enumerate(range(0, total, size)):
+                lead, count = 0 if turn else self.warm - 2, min(size, total - start)
+                for name in order(names, turn):
+                    try:
+                        burst = ask(name, "advance", lead, count, steps=lead + count)
+                    except MeasurementError as error:
+                        self._stop_earlier(name, error, ask)
+                        raise
+                    taken[name]["bursts"].append(burst)
+            for name, side in taken.items():
+                earlier = self._times(name) if self.plain else []
+                period = loops.period(loops.recurring([*earlier, times_of(side)]))
+                if not self.plain:
+                    self.returned[name] = ask(name, "returned")
+                side |= ask(name, "finish", self._device(name), period)
+        return taken
+
+    def _stop_earlier(self, name: str, error: MeasurementError, ask: Callable[..., Any]) -> None:
+        """If the baseline's own loop ends before the default reach, so does the verdict."""
+        if error.died or error.status != "error":
+            return
+        with suppress(MeasurementError):
+            done = ask(name, "finished")
+            error.reason += f" at step {done + 1}"
+            first = name == next(iter(self.sides)) and not (self.plain or self.notes)
+            if first and not self.chosen and done > MIN_STEPS:
+                self.steps = done
+                self.notes.append(f"the verdict stops early, after a crash in {error.reason}")
+                raise _Exhausted
+
+    def _device(self, name: str) -> str:
+        return str(self.sides[name]["device"])
+
+
+def examine(
+    payloads: Mapping[str, bytes],
+    timeout: float,
+    unchecked: Collection[str],
+    tolerance: float | None,
+) -> dict[str, dict[str, Any]]:
+    """Each side's counts and first times, and each candidate's check."""
+
+    def call(name: str, *request: Any) -> Any:
+        with _blaming(name), Worker() as worker:
+            return worker.call(*request, timeout=timeout)
+
+    baseline, *candidates = payloads
+    checker = Checker(call, baseline, payloads[baseline])
+    return {baseline: checker.facts} | {
+        name: checker.examine(name, payloads[name], tolerance, name not in unchecked)
+        for name in candidates
+    }
+
+
+def run(
+    payloads: Mapping[str, bytes],
+    seconds: float,
+    timeout: float,
+    *,
+    steps: int | None = None,
+    unchecked: Collection[str] = (),
+    tolerance: float | None = None,
+    advance: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, Any]:
+    """The measured fields of a comparison. The first payload is the baseline's."""
+    end = time.monotonic() + WALL * seconds
+    sides = examine(payloads, timeout, unchecked, tolerance)
+    trial = Trial(payloads, sides, seconds, timeout, steps)
+    most, length = schedule(seconds, list(sides.values()))
+    # When to stop depends on the clock and on evenness, and never on the ratio that was seen.
+    done, fit = 0, most
+    while not trial.enough or (fit > 0 and len(trial.evidence) < most):
+        needed = max(FEWEST_ROUNDS, min(most, len(trial.evidence) + fit)) - len(trial.evidence)
+        advance(done, done + max(1, needed))
+        began = time.monotonic()
+        trial.take(length)
+        done, fit = done + 1, int((end - time.monotonic()) / (time.monotonic() - began))
+    advance(done, done)
+
+    for name, side in sides.items():
+        if "check" in side and not tolerance:
+            on_cpu = side["device"] == "cpu"
+            ours = trial.returned[next(iter(sides))]
+            side["check"] = over_a_pass(side["check"], ours, trial.returned[name], on_cpu)
+        del side["needs"], side["room"]
+        side["device_name"] = machine.describe()["devices"].get(side["device"], {}).get("name")
+    return {"sides": sides, **trial.fields()}

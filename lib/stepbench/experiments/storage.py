@@ -1,0 +1,158 @@
+"""Storing a result of any kind, and reusing it while it is still true."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stepbench import __version__
+from stepbench.errors import MeasurementError, StepbenchError
+from stepbench.experiments.fingerprint import Fingerprint, own_code
+from stepbench.processes import machine
+from stepbench.processes.worker import Worker
+from stepbench.results import record, reuse, store
+from stepbench.timing import host
+
+PROBES = 3  # One that noise slowed down does not cost a whole measurement.
+
+
+class Request(NamedTuple):
+    """A result that is wanted. Without a `path`, it is only measured."""
+
+    path: Path | None
+    prints: Sequence[Fingerprint]  # of all that decides it, beside stepbench and the machine
+    payloads: Callable[[], Sequence[bytes]]  # its workloads, for the probe
+    seconds: float
+    timeout: float
+    fresh: bool = False
+    reach: int | None = None  # the steps that the probe must run; 1 if they differ by design
+    fields: dict[str, Any] | None = None  # what its record holds even after a failure
+    holds: Callable[[record.Record], bool] = lambda old: True  # a last test before it is reused
+
+
+class Kept(NamedTuple):
+    record: record.Record
+    reused: bool
+    error: MeasurementError | None
+    path: Path | None = None  # where it is stored, if it is
+    replaced: bool = False  # whether it took the place of a good result that no longer held
+
+    @property
+    def file(self) -> str | None:
+        return self.path.name if self.path else None
+
+
+def path_for(folder: Path, kind: str, name: str) -> Path:
+    file = f"{record.slug(name)}-{record.digest(str(name))[:8]}.json"
+    return folder.expanduser().absolute() / kind / file
+
+
+def provenance() -> dict[str, Any]:
+    """The fields that say where something was measured."""
+    software = {"stepbench": __version__, "revision": host.revision()}
+    return {"environment": machine.describe() | software}
+
+
+@contextmanager
+def opened(folder: Path | None) -> Iterator[None]:
+    """Hold a run's folder while results are obtained in it."""
+    if folder is None:
+        yield
+        return
+    store.refuse_committed(folder)
+    with store.locked(folder):
+        for kind in record.KINDS:
+            for partial in folder.glob(f"{kind}/.*.partial"):
+                partial.unlink()
+        yield
+
+
+def _stored(path: Path) -> record.Record | None:
+    """The record at `path`. A damaged one is named and set aside, to be measured again."""
+    if not path.exists():
+        return None
+    try:
+        return record.read_any(path)
+    except record.TooNew:
+        raise
+    except record.Damaged as error:
+        print(f"{error}; measuring it again.", file=sys.stderr)
+        with suppress(OSError):
+            path.replace(path.with_suffix(".damaged"))
+        return None
+
+
+def _probe(request: Request) -> reuse.Probe:
+    """No key can cover all that a user's code depends on, so that code is run briefly."""
+
+    def signature(payload: bytes) -> Any:
+        try:
+            with Worker() as worker:
+                return worker.call(
+                    "signature:take",
+                    *(payload, request.seconds, request.reach),
+                    timeout=request.timeout,
+                )
+        except MeasurementError as error:
+            return {"status": error.status}
+
+    users = any(each.users for each in request.prints)
+    return [signature(payload) for payload in request.payloads()] if users else []
+
+
+def _confirmed(old: record.Record, probe: reuse.Probe, request: Request) -> bool:
+    before = old.get("signatures", [])
+    probes = (_probe(request) if again else probe for again in range(PROBES))
+    return (
+        reuse.same_work(before, probe)
+        and any(reuse.same_times(before, each) and reuse.same_work(before, each) for each in probes)
+        and (not probe or request.holds(old))
+    )
+
+
+def _measure(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
+    error = None
+    try:
+        outcome = {"status": "ok", **produce()}
+    except MeasurementError as failure:
+        error = failure
+        outcome = {"status": error.status, "reason": error.reason, "transient": error.transient}
+    when = {"measured_at": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")}
+    new = {**(request.fields or {}), **outcome, **provenance(), **when}
+    return Kept(new | {"seconds": request.seconds}, False, error)
+
+
+def obtain(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
+    """The stored record if it is still true, or else what `produce` measures.
+
+    Call it inside `opened`. A failure is stored beside a good record, never over it.
+    """
+    if (path := request.path) is None:
+        return _measure(request, produce)
+    digests = [each.digest for each in request.prints]
+    key = record.digest([digests, own_code(request.prints), machine.describe()])
+    beside = path.with_suffix(record.FAILED)
+    olds = {place: old for place in (beside, path) if (old := _stored(place))}
+    # The probe comes first, so that an edit during the measurement shows next time.
+    probe = _probe(request)
+    for place, old in () if request.fresh else olds.items():
+        if reuse.is_current(old, key, request.seconds) and _confirmed(old, probe, request):
+            if not (failed := old["status"] != "ok"):
+                beside.unlink(missing_ok=True)
+            error = MeasurementError(old["status"], old["reason"]) if failed else None
+            return Kept(old, True, error, place)
+
+    kept = _measure(request, produce)
+    good = path in olds and olds[path]["status"] == "ok"
+    place = beside if good and kept.error else path
+    try:
+        store.write_record(place, kept.record | {"key": key, "signatures": probe})
+    except StepbenchError as failure:
+        print(f"The result was not stored: {failure}.", file=sys.stderr)
+        return kept
+    if place == path:
+        beside.unlink(missing_ok=True)
+    asked = request.fresh or (good and (olds[path].get("seconds") or 0) < request.seconds)
+    return kept._replace(path=place, replaced=good and place == path and not asked)

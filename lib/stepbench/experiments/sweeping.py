@@ -1,0 +1,172 @@
+"""`sweep`: many cases, each measured in a fresh process and stored as it ends."""
+
+import itertools
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from tqdm import tqdm
+
+from stepbench import text
+from stepbench.errors import InputError
+from stepbench.experiments import storage
+from stepbench.experiments.fingerprint import Fingerprint
+from stepbench.experiments.measuring import SECONDS, Build, limits, resolve, run_case, workers_of
+from stepbench.processes import machine, parallel
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import start_server
+from stepbench.results import frame, record
+from stepbench.timing.inputs import stamp
+
+MOST_CASES = 100_000
+BAR = "{desc}: {n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} left{postfix}"
+
+Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    params: dict[str, Any]
+    shown: dict[str, Any]  # the parameters as they are stored
+    file: str
+    prints: list[Fingerprint]  # of the parameters' values
+    workers: int  # the ranks to start
+
+
+def _choices(name: str, values: Any) -> list[Any]:
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        return [values]
+    if not (choices := list(itertools.islice(values, MOST_CASES + 1))):
+        raise InputError(f"the grid has no values for {name!r}; give at least one")
+    return choices
+
+
+def combinations(grid: Grid) -> Iterator[dict[str, Any]]:
+    """Every combination in a grid, or in each of a list of grids."""
+    total = 0
+    for part in (
+        [grid] if isinstance(grid, str | Mapping) or not isinstance(grid, Iterable) else grid
+    ):
+        if not isinstance(part, Mapping) or not all(isinstance(name, str) for name in part):
+            raise InputError('a grid maps names to values, such as {"batch": [1, 8]}')
+        choices = [_choices(name, values) for name, values in part.items()]
+        total += math.prod(map(len, choices))
+        if total > MOST_CASES:
+            raise InputError(
+                f"the grid has over {MOST_CASES:,} cases; split it into several sweeps"
+            )
+        yield from (dict(zip(part, values, strict=True)) for values in itertools.product(*choices))
+
+
+def name_of(build: Build) -> str:
+    inner = getattr(build, "func", build)  # functools.partial
+    module = getattr(inner, "__module__", None) or ""
+    own = getattr(inner, "__name__", type(inner).__name__)
+    if module.startswith("stepbench.workloads."):
+        name = module.split(".")[2].replace("user_model", "own")  # Stored cases have that name.
+        return name if own == "build" else f"{name}.{own}"
+    return f"{module}.{own}".removeprefix("__main__.").removeprefix(".")
+
+
+def plan(build: Build, grid: Grid, workload: str) -> list[Case]:
+    """Every case of the grid, checked, and each of them once."""
+    cases: dict[str, Case] = {}
+    namesakes: dict[str, list[str]] = {}  # Two lambdas, say, have one name and must stay apart.
+    for given in combinations(grid):
+        workers, given = workers_of(build, given)
+        params, shown, identity = resolve(build, given), {}, {}
+        prints = {name: Fingerprint(value) for name, value in params.items()}
+        for name, value in params.items():
+            shown[name] = record.plain(value)
+            if isinstance(value, str | os.PathLike):
+                identity[name] = str(value)
+                continue
+            others = namesakes.setdefault(repr((name, shown[name])), [])
+            if prints[name].digest not in others:
+                others.append(prints[name].digest)
+            if place := others.index(prints[name].digest):
+                shown[name] = f"{shown[name]} #{place + 1}"
+            identity[name] = shown[name]
+        if workers > 1:
+            shown["workers"], identity["workers"] = workers, str(workers)
+        words = (value for value in shown.values() if not isinstance(value, bool))
+        file = f"{record.slug(workload, *words)}-{record.digest([workload, identity])[:12]}.json"
+        cases[file] = Case(params, shown, file, [prints[n] for n in sorted(prints)], workers)
+    if not cases:
+        raise InputError("the grid has no cases; give at least one")
+    return list(cases.values())
+
+
+def progress_bar(progress: bool | str, title: str, items: list[Any] | None = None) -> Any:
+    """On stderr. `progress` may be a title of its own."""
+    title = progress if isinstance(progress, str) else title
+    return tqdm(items, title, disable=not progress, bar_format=BAR, smoothing=0, miniters=1)
+
+
+def sweep(
+    build: Build,
+    grid: Grid,
+    out: str | os.PathLike[str] | None = None,
+    seconds: float = SECONDS,
+    timeout: float | None = None,
+    *,
+    name: str | None = None,
+    fresh: bool = False,
+    inputs: Iterable[str | os.PathLike[str]] = (),
+    progress: bool | str = True,
+) -> pd.DataFrame:
+    """Measure `build(**combination)` for each combination in `grid`; one row for each.
+
+    With `out`, each case is stored as it ends, and one that is stored and still current is reused
+    unless `fresh` is set. `inputs` names files or folders whose change should always count.
+    `seconds` and `timeout` apply to each case; one that fails becomes a row.
+    """
+    seconds, timeout = limits(seconds, timeout)
+    start_server()  # It imports torch while the plan is checked.
+    workload = name or name_of(build)
+    cases = plan(build, grid, workload)
+    pack(build, [case.params for case in cases])  # Fail now if it cannot travel.
+    declared = sorted(map(os.path.abspath, _choices("inputs", inputs))) if inputs else []
+    if absent := [path for path in declared if not os.path.exists(path)]:
+        raise InputError(f"the input {absent[0]} does not exist")
+    if (launched := parallel.torchrun()) and any(case.workers > 1 for case in cases):
+        fresh = True  # Only rank 0 stores, and the others could not know what it holds.
+        out, progress = (None, False) if launched[0] else (out, progress)
+    folder = None if out is None else Path(out).expanduser().absolute()
+    code = Fingerprint(build, list(map(stamp, declared)))
+    ceilings = machine.Ceilings()
+
+    def obtain(case: Case) -> storage.Kept:
+        card = machine.describe()["devices"].get(str(case.params.get("device")), {})
+        request = storage.Request(
+            folder and folder / "results" / case.file,
+            [code, *case.prints],
+            lambda: [] if launched and case.workers > 1 else [pack(build, case.params)],
+            seconds,
+            timeout,
+            fresh,
+            fields={"workload": workload, "params": case.shown, "device_name": card.get("name")},
+        )
+        return storage.obtain(
+            request, lambda: run_case(build, case.params, case.workers, seconds, timeout, ceilings)
+        )
+
+    rows, reused, replaced = [], 0, 0
+    with storage.opened(folder), progress_bar(progress, workload, cases) as bar:
+        for case in bar:
+            bar.set_postfix_str(" ".join(map(str, list(case.shown.values())[:3]))[:40])
+            kept = obtain(case)
+            rows.append(frame.row(kept.record, kept.path) | {"reused": kept.reused})
+            reused, replaced = reused + kept.reused, replaced + kept.replaced
+    title = progress if isinstance(progress, str) else workload
+    if reused and progress:
+        print(f"{title}: reusing {text.count(reused, 'stored case')}", file=sys.stderr)
+    if replaced and progress is True:
+        changed = f"replaced {text.count(replaced, 'stored case')} of other code or settings"
+        print(f"{title}: {changed}; another name or folder would keep both", file=sys.stderr)
+    return frame.table(rows)

@@ -1,0 +1,148 @@
+"""The changes that `tune` tries. Each is the very code that it runs and then prints."""
+
+import platform
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from stepbench.timing import devices, host
+from stepbench.workloads import user_model
+from stepbench.workloads.precision import select
+
+
+class Change(NamedTuple):
+    name: str
+    code: str = ""
+    autocast: str | None = None  # a mixed precision
+    lowers_precision: bool = False
+    compiles: bool = False
+    slot: str | None = None  # A recipe holds one change of each slot.
+
+
+FOLD = """\
+from torch.fx.experimental.optimization import fuse
+model = fuse(model.eval())  # a copy for inference, without your methods; load the weights first"""
+KEEP_FREED_MEMORY = """\
+import ctypes  # glibc then keeps freed memory, so the process may hold more
+ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD"""
+FUSE_OPTIMIZER = """\
+for group in optimizer.param_groups:  # before its first step; or create it with fused=True
+    group.update(fused=True, foreach=False)"""
+EXPAND = """\
+# or set PYTORCH_CUDA_ALLOC_CONF to the same
+torch.cuda.memory._set_allocator_settings("expandable_segments:True")"""
+TF32 = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"
+
+
+def facts(parts: user_model.Parts, mode: str, device: str) -> dict[str, Any]:
+    """What decides which changes apply. This runs in a worker."""
+    place, model = select(device), user_model.make_model(parts)
+    defaults = user_model.make_optimizer(parts, model).defaults if mode == "train" else {}
+    nvidia = place.type == "cuda" and not torch.version.hip
+    bf16 = {
+        "cpu": torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+        "cuda": not nvidia or devices.from_ampere(place),
+    }
+
+    def has(*kinds: type) -> bool:
+        return any(isinstance(module, kinds) for module in model.modules())
+
+    return {
+        "kind": place.type,
+        "mode": mode,
+        "images": has(nn.Conv2d),
+        "convolves": has(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+        "norms": has(nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d),
+        "can_fuse": "fused" in defaults and not defaults["fused"],
+        "float32": all(p.dtype == torch.float32 for p in model.parameters()),
+        "tf32": devices.has_tf32(place) and torch.backends.cuda.matmul.fp32_precision != "tf32",
+        "bf16": bool(bf16.get(place.type, True)),
+        "benchmark": torch.backends.cudnn.benchmark,
+        "glibc": platform.libc_ver()[0] == "glibc",
+        "nvidia": nvidia,
+        "threads": torch.get_num_threads(),
+        "cores": host.usable_cores(),
+    }
+
+
+def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change]:
+    """In the order of a recipe. The exact ones come first, while the check is still strict."""
+    cpu, cuda = found["kind"] == "cpu", found["kind"] == "cuda"
+    lower = found["float32"] and not exact
+    threads = sorted({max(1, found["threads"] // 2), found["cores"]} - {found["threads"]})
+    mixed = partial(Change, lowers_precision=True, slot="autocast")
+    compiled = partial(Change, compiles=True, slot="compile")
+    compiling = "model = torch.compile(model{})  # for checkpoints, keep the original".format
+    layout = Change("channels_last", "model.to(memory_format=torch.channels_last)")
+    offers = [
+        (found["images"], layout),
+        (cpu and found["glibc"], Change("allocator", KEEP_FREED_MEMORY)),
+        (
+            cuda and found["convolves"] and not found["benchmark"],
+            Change("cudnn.benchmark", "torch.backends.cudnn.benchmark = True"),
+        ),
+        (
+            found["mode"] == "infer" and found["norms"] and found["convolves"],
+            Change("fold-batch-norm", FOLD),
+        ),
+        (found["can_fuse"], Change("fused-optimizer", FUSE_OPTIMIZER)),
+        (found["nvidia"], Change("allocator", EXPAND)),
+        *(
+            (cpu, Change(f"threads={n}", f"torch.set_num_threads({n})", slot="threads"))
+            for n in threads
+        ),
+        (lower and found["tf32"], Change("tf32", TF32, lowers_precision=True)),
+        (lower and found["bf16"], mixed("amp-bf16", autocast="amp-bf16")),
+        (lower and not cpu, mixed("amp-fp16", autocast="amp-fp16")),
+        (lower and cuda and found["images"], layout),  # again, for tensor cores
+        (compile, compiled("compile", compiling(""))),
+        (compile and cuda, compiled("cuda-graphs", compiling(', mode="reduce-overhead"'))),
+    ]
+    return [change for applies, change in offers if applies]
+
+
+def added(recipe: Sequence[Change], change: Change) -> list[Change]:
+    return [*(kept for kept in recipe if not kept.slot or kept.slot != change.slot), change]
+
+
+def _setup(recipe: Sequence[Change]) -> str:
+    # Folding makes new weights, which must then get the layout.
+    ordered = sorted(recipe, key=lambda change: change.code != FOLD)
+    return "\n".join(change.code for change in ordered if change.code)
+
+
+def _autocast(recipe: Sequence[Change]) -> str | None:
+    return next((change.autocast for change in recipe if change.autocast), None)
+
+
+def workload(
+    parts: user_model.Parts, mode: str, device: str, recipe: Sequence[Change]
+) -> Callable[[], Any]:
+    setup, mixed = _setup(recipe), _autocast(recipe)
+    return partial(user_model.build, parts, mode, device, setup=setup, mixed=mixed, live=False)
+
+
+def code(recipe: Sequence[Change], mode: str, device: str) -> str:
+    """The lines for a user's script. Only mixed precision changes the step itself."""
+    have = "`model` is on its device" + " and `optimizer` exists" * (mode != "infer")
+    parts = [f"# Once, when {have}:\n{_setup(recipe)}"] if _setup(recipe) else []
+    if mixed := _autocast(recipe):
+        kind, scaled = device.partition(":")[0], mixed == "amp-fp16"
+        dtype = "float16" if scaled else "bfloat16"
+        lines = ["# In each step:", f'with torch.autocast("{kind}", torch.{dtype}):']
+        if mode == "infer":
+            lines += ["    output = model(x)"]
+        elif scaled:
+            parts += [f'scaler = torch.amp.GradScaler("{kind}")  # once']
+            lines += ["    loss = loss_fn(model(x), y)", "scaler.scale(loss).backward()"]
+            lines += ["scaler.step(optimizer)", "scaler.update()"] * (mode == "train")
+        else:
+            lines += ["    loss = loss_fn(model(x), y)", "loss.backward()"]
+            lines += ["optimizer.step()"] * (mode == "train")
+        parts.append("\n".join(lines))
+    return "\n\n".join(parts)

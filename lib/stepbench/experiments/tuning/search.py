@@ -1,0 +1,244 @@
+"""Screen one change after another on top of those kept, then confirm the recipe afresh."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from torch.utils.data import DataLoader
+
+from stepbench import names, text
+from stepbench.checking.checker import Checker
+from stepbench.errors import InputError, MeasurementError, choose, duration
+from stepbench.experiments import comparing, rounds
+from stepbench.experiments.sweeping import progress_bar
+from stepbench.experiments.tuning import changes
+from stepbench.experiments.tuning.changes import Change
+from stepbench.experiments.tuning.outcome import Tuning
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker, start_server
+from stepbench.results.comparison import Comparison
+from stepbench.results.estimates import round_times
+from stepbench.timing import loops
+from stepbench.workloads import user_model
+
+SECONDS = {"infer": 180, "fwd-bwd": 600, "train": 600}
+COMPILING = 900  # more seconds, with `compile`
+WORTH = math.log1p(comparing.THRESHOLD)
+PLAIN = 0.3  # a log ratio that one round settles
+MOST_ROUNDS, ROUND_S = 8, 0.3
+
+
+class Screened(NamedTuple):
+    kept: bool
+    words: str
+
+
+def settled(gains: Sequence[float]) -> bool:
+    """Whether more rounds are unlikely to move these log speed-ups across `WORTH`."""
+    if len(gains) < 3:
+        return min(gains) > PLAIN / len(gains) or max(gains) < -PLAIN / len(gains)
+    return abs(fmean(gains) - WORTH) > 2 * stdev(gains) / math.sqrt(len(gains))
+
+
+def promising(gains: Sequence[float]) -> bool:
+    noise = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.05
+    return fmean(gains) > max(WORTH, noise)
+
+
+class Bench:
+    """The measurements of one search, and its clock."""
+
+    def __init__(self, build: Callable[[Sequence[Change]], Any], end: float) -> None:
+        self.build, self.end = build, end
+        self.checker = Checker(self._call, "before", pack(build([]), {}))
+        self.facts = self.checker.facts
+        self.step_s: float = self.facts["step_s"]  # of the recipe so far
+        self.eager_s, self.even = self.step_s, False
+        self.compiling_s: dict[str, float] = {}
+        self.payback: dict[str, int] = {}
+
+    def left(self) -> float:
+        return self.end - time.monotonic()
+
+    def _call(self, side: str, *request: Any) -> Any:
+        # Only the baseline's trace can show that the budget is too small, and by how much.
+        least = 60 if side == "before" else 1
+        with Worker() as worker:
+            return worker.call(*request, timeout=max(least, round(self.left())))
+
+    def _visit(self, step_s: float) -> float:
+        """About how long one side takes in a round or a check: a build, and four or five steps."""
+        first = max(0, self.facts["first_step_s"] - self.facts["step_s"])
+        return float(0.3 + self.facts["build_s"] + first + 4.5 * step_s)
+
+    def confirming_s(self) -> float:
+        # A pass costs as much as two rounds, and there may be two passes.
+        both = self._visit(self.facts["step_s"]) + self._visit(self.step_s)
+        return (rounds.FEWEST_ROUNDS + 6) * (both + max(self.compiling_s.values(), default=0) / 3)
+
+    def spare(self) -> float:
+        """The seconds that screening may still use, beyond one more change's least need."""
+        return self.left() - self.confirming_s() - 3 * self._visit(self.step_s)
+
+    def screen(self, recipe: list[Change], change: Change, seconds: float) -> Screened:
+        trial, until = changes.added(recipe, change), time.monotonic() + seconds
+        payloads = {"before": pack(self.build(recipe), {}), "after": pack(self.build(trial), {})}
+        sides = {name: self.facts | {"step_s": self.step_s} for name in payloads}
+        limit = max(1, round(self.left() - self.confirming_s()))
+        if change.compiles:
+            with Worker() as worker:
+                cold = worker.call("case:totals", payloads["after"], 3, timeout=limit)
+            self.compiling_s[change.name] = max(0, sum(cold) - self.facts["first_step_s"])
+        timing = rounds.Trial(payloads, sides, min(seconds / 8, comparing.SECONDS), limit)
+        # Once slow steps have proved even, only the confirmation pays for passes again.
+        timing.assume_even = self.even and 2 * loops.REACH * self.step_s > seconds / 8
+        while True:
+            began = time.monotonic()
+            timing.take(ROUND_S)
+            times = round_times(timing.fields(), ("before", "after")) if timing.evidence else []
+            gains = [math.log(a / b) for a, b in times]
+            late = 2 * time.monotonic() - began > until
+            if gains and (settled(gains) or late or len(gains) >= MOST_ROUNDS):
+                break
+        self.even, before = timing.even, times[-1][0]
+        gain = math.exp(fmean(gains))
+        words = f"{text.gain(gain)} in screening"
+        if not promising(gains):
+            return Screened(False, words if gain < 0.9 else f"no clear gain ({words})")
+        check = self.checker.examine("after", payloads["after"])["check"]
+        if not check["same"]:
+            return Screened(False, f"its results were not shown to agree: {check['words']}")
+        self.step_s = before / gain
+        if change.compiles:  # against the recipe without any compiling
+            self.eager_s = self.eager_s if any(kept.compiles for kept in recipe) else before
+            saved = max(1e-9, self.eager_s - self.step_s)
+            self.payback[change.name] = math.ceil(self.compiling_s[change.name] / saved)
+        marked = f"; lowers precision: {check['words']}" * change.lowers_precision
+        return Screened(True, words + marked)
+
+    def confirm(self, recipe: Sequence[Change], progress: bool) -> Comparison:
+        seconds = min(comparing.SECONDS, max(0.5, (self.left() - self.confirming_s()) / 3))
+        sides = {"defaults": self.build([]), "tuned": self.build(recipe)}
+        kept = comparing.obtain(sides, seconds, None, None, progress=progress and "confirm")
+        if kept.error:
+            raise kept.error
+        return Comparison(kept.record, "tuned", comparing.THRESHOLD)
+
+
+def _doubt(result: Comparison) -> str | None:
+    """Why this comparison does not confirm a recipe, if it does not."""
+    if not result.same_results:
+        return result.check
+    if result.verdict == "faster":
+        return None
+    advice = "; more seconds may settle it" * (result.verdict == "inconclusive")
+    return f"{result.verdict} (speed-up {text.span(result.interval)}){advice}"
+
+
+def search(
+    bench: Bench, offered: Sequence[Change], mode: str, device: str, progress: bool
+) -> Tuning:
+    recipe: list[Change] = []
+    reasons: dict[str, str] = {}
+    with progress_bar(progress, "screen", list(offered)) as bar:
+        for number, change in enumerate(bar):
+            if change in recipe:
+                continue
+            bar.set_postfix_str(change.name)
+            if (spare := bench.spare()) < 0:
+                reasons[change.name] = "not tried, for lack of time; raise seconds"
+                continue
+            try:
+                kept, reasons[change.name] = bench.screen(
+                    recipe, change, spare / (len(offered) - number)
+                )
+            except MeasurementError as error:
+                kept, reasons[change.name] = (
+                    False,
+                    f"it failed: {str(error).replace('after: ', '', 1)}",
+                )
+            bar.set_postfix_str("")
+            if kept:
+                before, recipe = recipe, changes.added(recipe, change)
+                reasons |= {c.name: f"{change.name} is faster" for c in before if c not in recipe}
+
+    chosen, result = [change.name for change in recipe], None
+    if recipe:
+        try:
+            result = bench.confirm(recipe, progress)
+            doubt = _doubt(result)
+        except MeasurementError as error:
+            doubt = str(error)
+        if doubt:
+            reasons |= dict.fromkeys(chosen, f"not confirmed: {doubt}")
+            recipe = []
+    if not (recipe and result):
+        return Tuning([], list(reasons), reasons, comparison=result)
+    return Tuning(
+        kept=chosen,
+        rejected=[name for name in reasons if name not in chosen],
+        reasons=reasons,
+        speedup=result.speedup,
+        interval=result.interval,
+        code=changes.code(recipe, mode, device),
+        lowers_precision=[change.name for change in recipe if change.lowers_precision],
+        check=result.check,
+        payback_steps=next((bench.payback[c.name] for c in recipe if c.compiles), None),
+        comparison=result,
+    )
+
+
+def tune(
+    model: Any,
+    example: Any = None,
+    *,
+    mode: str = "train",
+    device: str = "auto",
+    seconds: float | None = None,
+    compile: bool = False,
+    exact: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Tuning:
+    """Try the settings that apply here, and keep those that are faster and give the same results.
+
+    `model`, `example` and the `options` are as for `workload`. `seconds` is the whole budget.
+    `compile` also tries torch.compile and CUDA graphs; `exact` leaves out lower precisions.
+    Of a DataLoader it repeats the first batch, so the speed-up leaves loading out.
+    """
+    began, mode = time.monotonic(), choose("mode", mode, names.MODES)
+    budget = duration(
+        "seconds", SECONDS[mode] + COMPILING * compile if seconds is None else seconds
+    )
+    if isinstance(model, partial) and model.func is user_model.build:
+        raise InputError("tune takes the model and its example, as sb.workload does")
+    for name in options:
+        choose("option", name, ("target", "loss", "optimizer", "batch", "size", "input"))
+    start_server()
+    parts, device = user_model.parts_of(model, example, **options), user_model.home(model, device)
+    with Worker() as worker:
+        payload = pack(partial(changes.facts, parts, mode, device), {})
+        found = worker.call("case:value", payload, timeout=max(60, budget))
+    with tempfile.TemporaryDirectory(prefix="stepbench-") as folder:
+        # An earlier compilation's cache would hide what compiling costs.
+        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), folder)
+        with patch.dict(os.environ, caches):
+            with progress_bar(progress, "baseline", [None]) as bar:
+                bench = Bench(partial(changes.workload, parts, mode, device), began + budget)
+                bar.update()
+            if bench.spare() < 0:
+                needed = 10 * math.ceil(0.15 * (budget - bench.spare()))
+                raise InputError(
+                    f"a step takes {text.seconds(bench.step_s)}, so {budget:g} s cannot try and "
+                    f"confirm one change; give about {needed} seconds or more"
+                )
+            offered = changes.applicable(found, compile, exact)
+            tuning = search(bench, offered, mode, device, progress)
+    return replace(tuning, loading_left_out=isinstance(example, DataLoader))

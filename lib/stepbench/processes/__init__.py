@@ -1,0 +1,1 @@
+"""The fork server, workers and ranks, and the calls that are sent to them."""

@@ -1,0 +1,102 @@
+"""The loop inside a worker: take a call, make it, send back its result or its failure."""
+
+import os
+import pickle
+import random
+import sys
+import traceback
+from contextlib import suppress
+from importlib import invalidate_caches
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepbench import text
+from stepbench.errors import StepbenchError, Unsupported
+from stepbench.timing import flags, host
+
+OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "bad_alloc",
+    "alloc_failed",
+    "allocation_failed",
+    "invalid buffer size",
+)
+
+inherited: dict[str, Any] = {}  # the client's settings that are not torch's defaults
+
+
+def adopt(
+    cwd: str, path: list[str], argv: list[str], environ: dict[str, str], wanted: dict[str, Any]
+) -> None:
+    """Take on the client's state as it is now; the server's dates from its start."""
+    os.chdir(cwd)
+    sys.path[:], sys.argv[:] = path, argv
+    invalidate_caches()
+    for name in os.environ.keys() - environ.keys() - host.SET_BY_TORCH:
+        del os.environ[name]
+    os.environ.update(environ)
+    defaults = flags.read()
+    inherited.update({name: value for name, value in wanted.items() if value != defaults[name]})
+    default = defaults["threads"]
+    chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & environ.keys()
+    if wanted.get("threads", default) == default and not chosen:
+        wanted["threads"] = min(default, host.usable_cores())
+    flags.apply(wanted)
+    seed(0)
+
+
+def seed(value: int) -> None:
+    random.seed(value)
+    np.random.seed(value)
+    torch.manual_seed(value)
+
+
+def classify(error: BaseException) -> tuple[str, str]:
+    """The status and the one-line reason for a case that raised `error`."""
+    message = " ".join(str(error).split())
+    reason = message if isinstance(error, StepbenchError) else f"{type(error).__name__}: {message}"
+    reason = text.anonymous(reason.removesuffix(": "))[:400]
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(s in message.lower() for s in OUT_OF_MEMORY)
+    ):
+        return "oom", reason
+    no_kernel = isinstance(error, RuntimeError) and (
+        "not implemented for '" in message or "not currently implemented for the MPS" in message
+    )
+    return ("unsupported" if no_kernel or isinstance(error, Unsupported) else "error"), reason
+
+
+def _where(error: BaseException) -> str:
+    """The traceback without stepbench's own frames."""
+    own = tuple(
+        str(Path(__file__).parents[1] / name) for name in ("timing", "processes", "checking")
+    )
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(own)
+    ]
+    return "" if isinstance(error, StepbenchError) else "".join(traceback.format_list(frames[-12:]))
+
+
+def main(descriptor: int) -> None:
+    calls = Connection(descriptor)
+    while True:
+        try:
+            request = calls.recv_bytes()
+        except EOFError:
+            os._exit(0)
+        try:
+            function, args = pickle.loads(request)
+            del request
+            answer = pickle.dumps(("ok", function(*args), ""))
+        except BaseException as error:  # sys.exit() in a workload is a failure like any other.
+            answer = pickle.dumps((*classify(error), _where(error)))
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        calls.send_bytes(answer)

@@ -1,0 +1,56 @@
+"""What is known of this machine. It is asked of a worker, so the caller never holds a GPU."""
+
+import os
+from typing import Any
+
+from stepbench import names
+from stepbench.errors import MeasurementError
+from stepbench.processes.worker import START_TIMEOUT, Worker, current_flags
+from stepbench.timing import host
+
+_descriptions: dict[str, dict[str, Any]] = {}
+
+
+def describe() -> dict[str, Any]:
+    """The devices, versions and settings that a case would meet now."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    state = repr((host.tuning_variables(), current_flags(), cores))
+    if state not in _descriptions:
+        with Worker() as worker:
+            _descriptions[state] = worker.call("probe:describe", timeout=START_TIMEOUT)
+    return _descriptions[state]
+
+
+def device(name: object = "auto") -> str:
+    """The full name of a device that exists here; `auto` is the best."""
+    return "cpu" if name == "cpu" else names.device(name, list(describe()["devices"]))
+
+
+class Ceilings:
+    """The matrix-product rate for each device, dtype and set of flags, measured on demand."""
+
+    def __init__(self) -> None:
+        self._rates: dict[str, float | None] = {}
+
+    def beside(self, case: dict[str, Any]) -> float | None:
+        """The rate to hold a finished case against: that of all the devices it used."""
+        if not case["flops"] or case["device"] == "meta":
+            return None
+        accelerators = [name for name in case["devices"] if name != "cpu"]
+        total = 0.0
+        for name in accelerators or ["cpu"]:
+            question = name, case["dtype"], case["flags"] | {"tf32_matmul": case["tf32"]}
+            if repr(question) not in self._rates:
+                self._rates[repr(question)] = self._measure(question)
+            if (rate := self._rates[repr(question)]) is None:
+                return None
+            total += rate
+        return total
+
+    @staticmethod
+    def _measure(question: tuple[Any, ...]) -> float | None:
+        try:
+            with Worker() as worker:
+                return float(worker.call("probe:matmul_rate", *question, timeout=120))
+        except MeasurementError:  # The case itself stands; its ceiling is missing.
+            return None

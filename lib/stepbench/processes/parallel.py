@@ -1,0 +1,113 @@
+"""Asking for a case with several workers: on this machine, or as one rank under torchrun."""
+
+import itertools
+import json
+import os
+import re
+import sys
+import tempfile
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+from stepbench.errors import InputError, MeasurementError, StepbenchError, whole_number
+from stepbench.processes import machine
+from stepbench.processes.worker import Worker
+from stepbench.timing import host
+
+MOST_LOCAL, MOST_WORKERS = 64, 4096
+# What the other ranks report when one has gone.
+ECHO = re.compile(r"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport")
+CALLED_OFF = re.compile(r"exited with code 75|signal 15\b")
+
+_cases = itertools.count()
+
+
+def torchrun() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, if torchrun started several."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) < 2:
+        return None
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def check(workers: Any) -> int:
+    launched = torchrun()
+    count = whole_number("workers", workers, MOST_WORKERS if launched else MOST_LOCAL)
+    if launched and count != launched[1]:
+        raise InputError(f"torchrun started {launched[1]} ranks, so workers cannot be {count}")
+    return count
+
+
+def _verdict(outcomes: list[dict[str, Any]]) -> None:
+    """Raise the failure that caused the others."""
+    if failed := [(rank, each) for rank, each in enumerate(outcomes) if each["status"] != "ok"]:
+        rank, cause = min(
+            failed,
+            key=lambda pair: (
+                pair[1]["status"] != "oom",
+                *(bool(words.search(pair[1]["reason"])) for words in (CALLED_OFF, ECHO)),
+            ),
+        )
+        error = MeasurementError(cause["status"], f"rank {rank}: {cause['reason']}")
+        error.transient = True
+        raise error
+
+
+def _local(job: dict[str, Any], size: int) -> dict[str, Any]:
+    found = machine.describe()["devices"]
+    kind, _, first = job["device"].partition(":")
+    if kind == "cuda" and f"cuda:{int(first or 0) + size - 1}" not in found:
+        raise MeasurementError(
+            "unsupported", f"this machine has no {size} GPUs from {job['device']} on"
+        )
+    # The launcher asks for accelerators, after which a fork could not use them.
+    start = "fork" if sys.platform == "linux" and len(found) == 1 else "spawn"
+    with tempfile.TemporaryDirectory(prefix="stepbench-") as folder, Worker() as worker:
+        outcomes = worker.call("launcher:local", job, size, folder, start, timeout=job["timeout"])
+    _verdict(outcomes)
+    case: dict[str, Any] = outcomes[0]["case"]
+    if case["device"] == "cpu" and size * case["flags"]["threads"] > host.usable_cores():
+        case["notes"].append(f"{size} workers shared {host.usable_cores()} cores")
+    return case
+
+
+@cache
+def _store() -> Any:
+    import torch.distributed as dist
+
+    return next(dist.rendezvous("env://"))[0]
+
+
+def _joined(job: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
+    prefix = f"stepbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_cases)}"
+
+    def exchange(topic: str, value: Any) -> list[Any]:
+        keys = [f"{prefix}/{topic}/{each}" for each in range(size)]
+        try:
+            _store().set(keys[rank], json.dumps(value))
+            _store().wait(keys, timedelta(seconds=job["timeout"] + 300))
+            return [json.loads(_store().get(key)) for key in keys]
+        except RuntimeError:
+            raise StepbenchError(
+                "lost contact with another machine; finished cases are stored"
+            ) from None
+
+    if len(set(exchange("case", job.pop("name")))) > 1:
+        raise InputError("the ranks ask for different cases; run one command on every machine")
+    outcome = {"status": "ok"}
+    try:
+        with Worker() as worker:
+            case: dict[str, Any] = worker.call(
+                "launcher:joined", job, prefix, timeout=job["timeout"]
+            )
+    except MeasurementError as error:
+        outcome = {"status": error.status, "reason": error.reason}
+        _store().set(f"{prefix}/failed", "1")
+    _verdict(exchange("outcome", outcome))
+    return case
+
+
+def run(job: dict[str, Any], size: int) -> dict[str, Any]:
+    """`job` has the `payload`, its `name` and `device`, `seconds` and `timeout`."""
+    launched = torchrun()
+    return _joined(job, *launched) if launched else _local(job, size)

@@ -1,0 +1,170 @@
+"""One rank's part in a case with several workers."""
+
+import gc
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from stepbench.errors import InputError, StepbenchError, Unsupported
+from stepbench.processes import child
+from stepbench.timing import case, devices, replicas, sampling
+from stepbench.timing.clock import Clock, Sample, Step
+
+
+class Lockstep(Clock):
+    """Every rank starts a step together, and is given the slowest rank's time.
+
+    So all ranks make the same decisions while sampling, and take the same number of steps.
+    """
+
+    def __init__(self, own: Clock, group: Any) -> None:
+        self.own, self.group = own, group
+        self.now = lambda: self._most(own.now() if dist.get_rank() == 0 else -torch.inf)
+
+    @property
+    def devices(self) -> Any:  # type: ignore[override]
+        return self.own.devices
+
+    @property
+    def result(self) -> Any:
+        return self.own.result
+
+    def _most(self, value: float) -> float:
+        shared = torch.tensor(value, dtype=torch.float64, device="cpu")
+        dist.all_reduce(shared, dist.ReduceOp.MAX, self.group)
+        return float(shared)
+
+    def _line_up(self) -> None:
+        self.own.result = None
+        self.own.wait()
+        self._most(0)
+
+    def gather(self, value: Any) -> list[Any]:
+        found: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(found, value, self.group)
+        return found
+
+    def total(self, step: Step) -> float:
+        self._line_up()
+        return self._most(self.own.total(step))
+
+    def warm(self, step: Step) -> float:
+        self._line_up()
+        return self._most(self.own.warm(step))
+
+    def sample(self, step: Step) -> Sample:
+        self._line_up()
+        samples: list[Sample] = self.gather(self.own.sample(step))
+        return max(samples, key=lambda sample: sample.seconds)
+
+    def flow(self, step: Step, count: int) -> list[Sample]:
+        self._line_up()
+        loops: list[list[Sample]] = self.gather(self.own.flow(step, count))
+        return max(loops, key=lambda samples: sum(sample.seconds for sample in samples))
+
+
+def _wrappers() -> list[type]:
+    """The kinds of DistributedDataParallel in this process, which a training step must have."""
+    found, trains = [], False
+    for thing in gc.get_objects():
+        kind = type(thing)
+        found += [kind] * issubclass(kind, DistributedDataParallel)
+        trains |= issubclass(kind, torch.nn.Parameter) and thing.grad is not None
+        trains |= issubclass(kind, torch.optim.Optimizer) and bool(getattr(thing, "state", None))
+    if trains and not found:
+        raise InputError(
+            "the workers trained on their own, and shared no gradients; in the workload, write "
+            "model = sb.replicate(model)"
+        )
+    return found
+
+
+def _probe(clock: Lockstep, step: Step, rounds: int) -> dict[str, list[float]]:
+    """In turns: the real step, the step with no communication, and rank 0's while others rest."""
+    lone = step if dist.get_rank() == 0 else lambda: None
+    times: dict[str, list[float]] = {"together": [], "apart": [], "alone": []}
+    for turn in range(rounds):
+        for name in list(times)[:: -1 if turn % 2 else 1]:
+            if name == "together":
+                seconds = clock.total(step)
+            else:
+                with replicas.apart():
+                    seconds = clock.total(step if name == "apart" else lone)
+            times[name].append(sampling.stored(seconds))
+    return times
+
+
+def _check_own_devices(places: Sequence[tuple[str, str]]) -> None:
+    cards = [place for place in places if place[1] != "cpu"]
+    if len(set(cards)) < len(cards):
+        raise Unsupported("two workers used one GPU; ask for no more workers than there are GPUs")
+
+
+def _join(store: Any, rank: int, size: int, local: int, device: str, timeout: float) -> Any:
+    """Take this rank's GPU, if there is one. Returns a group on the host, for the clock."""
+    if device.partition(":")[0] in ("mps", "xpu"):
+        raise Unsupported(f"several workers need CUDA or the CPU, not {device}")
+    backend, devices.offset = "gloo", local
+    if device != "cpu" and torch.cuda.is_available():
+        index = local + int(device.partition(":")[2] or 0)
+        if index < torch.cuda.device_count():
+            torch.cuda.set_device(index)
+        elif device.startswith("cuda"):
+            raise Unsupported(
+                f"it needs cuda:{index}, and there are {torch.cuda.device_count()} GPUs"
+            )
+        backend = "cpu:gloo,cuda:nccl"
+    patience = timedelta(seconds=timeout + 60)  # The case's own timeout comes first.
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
+        return dist.new_group(backend="gloo", timeout=patience)
+    except RuntimeError as error:  # gloo listens where the host's name points, often on loopback.
+        if "connectFullMesh" not in str(error):
+            raise
+        raise StepbenchError(
+            "the ranks could not reach each other; set GLOO_SOCKET_IFNAME to the interface that "
+            "leads to the other machines"
+        ) from None
+
+
+def run(store: Any, rank: int, size: int, local: int, job: dict[str, Any]) -> dict[str, Any]:
+    """The fields of the whole case, which every rank gets."""
+    clock = Lockstep(
+        Clock(devices.in_use), _join(store, rank, size, local, job["device"], job["timeout"])
+    )
+    child.seed(rank)  # Other data on each. DDP copies rank 0's weights.
+    own, step = case.observe(job["payload"], job["seconds"], clock)
+    wrappers, probe = _wrappers(), None
+    if set(wrappers) <= {replicas.Replica}:
+        rounds = job["seconds"] / 3 / median(own["samples"])
+        probe = _probe(clock, step, 2 * max(2, min(100, int(rounds / 2))))
+        if not wrappers:
+            del probe["apart"]
+
+    card = own["device"]
+    if card.startswith("cuda"):
+        card = str(torch.cuda.get_device_properties(card).uuid)
+    every, places = clock.gather(own), clock.gather((socket.gethostname(), card))
+    _check_own_devices(places)
+
+    def total(name: str) -> Any:
+        return None if any(each[name] is None for each in every) else sum(e[name] for e in every)
+
+    kept = ("device", "peak_memory", "sensors")
+    return dict(every[0]) | {
+        "ranks": [{name: each[name] for name in kept} for each in every],
+        "machines": len({host for host, _ in places}),
+        "parallel": "DDP" if wrappers else "independent",
+        "probe": probe,
+        "flops": total("flops"),
+        "items": total("items"),
+        "peak_memory": max(each["peak_memory"] or 0 for each in every) or None,
+        "finite": False if any(e["finite"] is False for e in every) else own["finite"],
+        "notes": list(dict.fromkeys(note for each in every for note in each["notes"])),
+    }

@@ -1,0 +1,123 @@
+"""The fork server: a process that has imported torch, and starts and reaps the workers.
+
+It is the only parent of workers. It kills a worker's whole process group when the worker ends,
+when the client hangs up and when the client dies, so not even `kill -9` leaves one behind.
+
+For each worker the client sends three descriptors: `calls` (requests and answers), `life` (the
+server writes the pid and later the exit code) and `log` (the worker's stdout and stderr).
+"""
+
+import ctypes
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+PRELOAD = (
+    "torch",
+    "torchvision",
+    "torch._dynamo",
+    "stepbench.timing.round_runner",
+    "stepbench.timing.signature",
+)
+DRIVER_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/dri/")
+PR_SET_PDEATHSIG = 1
+
+
+def command(module: str, descriptor: int) -> list[str]:
+    """A command line that calls `module.main(descriptor)` with this process's import path."""
+    path = [entry for entry in sys.path if isinstance(entry, str) and entry]
+    code = f"import sys; sys.path[:] = sys.argv[1:]; import {module} as m; m.main({descriptor})"
+    return [sys.executable, "-c", code, *path]
+
+
+def _preload() -> bool:
+    """Import what workers need. Returns whether a plain fork of this process is safe."""
+    if sys.platform != "linux":  # Metal and Objective-C do not survive a fork.
+        return False
+    for module in PRELOAD:
+        import_module(module)
+    gc.collect()
+    gc.freeze()  # Otherwise looking for a workload's objects would visit all of torch's.
+    # Nor does a GPU driver, should an import have opened one.
+    opened = (os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir())
+    return not any(name.startswith(DRIVER_FILES) for name in opened)
+
+
+def _become_worker(calls: int, log: int, preloaded: bool) -> NoReturn:
+    try:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+            with suppress(OSError):  # When memory runs out, let the case go and not its client.
+                Path("/proc/self/oom_score_adj").write_text("1000")
+        if not preloaded:
+            os.set_inheritable(calls, True)
+            os.execv(sys.executable, command("stepbench.processes.child", calls))
+        import_module("stepbench.processes.child").main(calls)
+    finally:
+        os._exit(1)
+
+
+def signal_group(pid: int | None, number: int) -> None:
+    if pid is not None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, number)
+
+
+def _tell(life: int, number: int) -> None:
+    with suppress(OSError):
+        os.write(life, b"%d\n" % number)
+
+
+def main(descriptor: int) -> None:
+    client = os.getppid()
+    control = socket.socket(fileno=descriptor)
+    preloaded = _preload()
+    wakeup, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    workers: dict[int, int] = {}  # life -> pid
+    try:
+        # A fork of the client can hold `control` open after the client's death.
+        while os.getppid() == client:
+            ready = select.select([descriptor, wakeup, *workers], [], [], 1)[0]
+            if wakeup in ready:
+                os.read(wakeup, 4096)
+            for life, pid in list(workers.items()):
+                if life in ready:
+                    os.kill(pid, signal.SIGKILL)
+                ended, status = os.waitpid(pid, 0 if life in ready else os.WNOHANG)
+                if ended:
+                    signal_group(pid, signal.SIGKILL)
+                    _tell(life, os.waitstatus_to_exitcode(status))
+                    os.close(life)
+                    del workers[life]
+            if descriptor in ready:
+                message, descriptors, _, _ = socket.recv_fds(control, 1, 3)
+                if not message:
+                    break
+                calls, life, log = descriptors
+                if (pid := os.fork()) == 0:
+                    for inherited in (control.detach(), life, *workers):
+                        os.close(inherited)
+                    _become_worker(calls, log, preloaded)
+                os.close(calls)
+                os.close(log)
+                workers[life] = pid
+                _tell(life, pid)
+    finally:
+        for pid in workers.values():
+            signal_group(pid, signal.SIGKILL)
+    os._exit(0)

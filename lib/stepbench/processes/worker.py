@@ -1,0 +1,207 @@
+"""A fresh process that runs calls for us, and whose death costs only those calls."""
+
+import atexit
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
+from pkgutil import resolve_name
+from typing import Any, Self
+
+from stepbench import text
+from stepbench.errors import Interrupted, MeasurementError, StepbenchError
+from stepbench.processes import server
+from stepbench.timing import host
+
+START_TIMEOUT = 300.0  # importing torch from a cold network file system
+LOG_BYTES = 8000
+
+
+class _Server:
+    def __init__(self, variables: dict[str, str]) -> None:
+        self.variables, self.owner = variables, os.getpid()
+        self.control, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                server.command(server.__name__, theirs.fileno()),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the client, which then ends its worker.
+            )
+
+    def stop(self) -> None:
+        if self.owner == os.getpid():
+            self.control.close()
+            try:
+                self.process.wait(1)
+            except subprocess.TimeoutExpired:  # still importing
+                self.process.kill()
+                self.process.wait()
+
+
+_server: _Server | None = None
+
+
+def start_server() -> _Server:
+    """The running fork server. Libraries read their variables once, so a change restarts it."""
+    global _server
+    variables = host.tuning_variables()
+    if _server and (
+        _server.variables != variables
+        or _server.owner != os.getpid()
+        or _server.process.poll() is not None
+    ):
+        _stop_server()
+    if _server is None:
+        if os.name != "posix":
+            raise StepbenchError("measuring needs Linux or macOS; on Windows, use WSL")
+        _server = _Server(variables)
+    return _server
+
+
+@atexit.register
+def _stop_server() -> None:
+    global _server
+    if _server:
+        _server.stop()
+    _server = None
+
+
+def current_flags() -> dict[str, Any]:
+    """This process's torch settings, which a worker takes on."""
+    if "torch" not in sys.modules:
+        return {}
+    from stepbench.timing import flags
+
+    return flags.read()
+
+
+def _dispatch(name: str, *args: Any) -> Any:
+    return resolve_name(f"stepbench.timing.{name}")(*args)
+
+
+class Worker:
+    """Use it in a `with` block. When the block ends, the process and all it started are gone."""
+
+    def __init__(self) -> None:
+        forker = start_server()
+        ours, theirs = zip(*(socket.socketpair() for _ in range(3)), strict=True)
+        self._calls = Connection(ours[0].detach())
+        self._life, self._log = ours[1:]
+        self._output = b""
+        self._oom_kills = host.oom_kills()
+        self.pid: int | None = None
+        try:
+            with suppress(OSError):  # A dead server shows as a missing pid.
+                socket.send_fds(forker.control, [b"w"], [end.fileno() for end in theirs])
+            deadline = time.monotonic() + START_TIMEOUT
+            while forker.process.poll() is None and time.monotonic() < deadline:
+                if wait([self._life], 0.2):  # macOS breaks a socket that is closed on its way.
+                    break
+            for end in theirs:
+                end.close()
+            self.pid = self._read_number(5)
+            if self.pid is None:
+                raise StepbenchError(
+                    "could not start a worker process; check that "
+                    '`python -c "import torch, torchvision"` works in this environment'
+                )
+            state = os.getcwd(), sys.path, sys.argv, dict(os.environ), current_flags()
+            self.call("child:adopt", *state, timeout=START_TIMEOUT)
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, name: str, *args: Any, timeout: float) -> Any:
+        """Call `module:function` of this package in the worker. Failures raise MeasurementError.
+
+        The function goes by name so that the client need not import torch.
+        """
+        deadline = time.monotonic() + timeout
+        try:
+            self._calls.send_bytes(pickle.dumps((_dispatch, (name, *args))))
+            sources: list[Any] = [self._calls, self._life, self._log]
+            while True:
+                ready = wait(sources, min(3600, max(0, deadline - time.monotonic())))
+                if self._log in ready and not self._read_log():
+                    sources.remove(self._log)
+                if self._calls in ready:
+                    break
+                if self._life in ready:
+                    raise EOFError
+                if time.monotonic() >= deadline:
+                    raise MeasurementError(
+                        "timeout",
+                        f"not finished after {timeout:g} s; raise the timeout if it is only slow",
+                    )
+            status, answer, where = self._calls.recv()
+        except (EOFError, ConnectionError):
+            death = self._death()
+            death.died = True
+            raise death from None
+        except KeyboardInterrupt:
+            raise Interrupted from None
+        if status == "ok":
+            return answer
+        error = MeasurementError(status, answer)
+        if where:
+            error.add_note(where.rstrip())
+        raise error
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Let it run inside this block and stop it after: idle OpenMP threads would spin."""
+        server.signal_group(self.pid, signal.SIGCONT)
+        yield
+        server.signal_group(self.pid, signal.SIGSTOP)
+
+    def _read_log(self) -> bool:
+        chunk = self._log.recv(65536)
+        self._output = (self._output + chunk)[-LOG_BYTES:]
+        return bool(chunk)
+
+    def _read_number(self, timeout: float) -> int | None:
+        self._life.settimeout(timeout)
+        line = b""
+        with suppress(OSError):
+            while not line.endswith(b"\n") and (byte := self._life.recv(1)):
+                line += byte
+        return int(line) if line.endswith(b"\n") else None
+
+    def _death(self) -> MeasurementError:
+        code = self._read_number(30)
+        if code == -signal.SIGKILL and host.oom_kills() > self._oom_kills:
+            killed = MeasurementError("oom", "the system ran out of memory and killed the process")
+            killed.transient = True
+            return killed
+        how = "lost its fork server" if code is None else host.ending(code)
+        last = self._output.decode(errors="replace").strip().rpartition("\n")[2]
+        said = f"; its last output: {text.anonymous(last)[:200]}" if last else ""
+        return MeasurementError("error", f"the process {how}{said}")
+
+    def close(self) -> None:
+        """End the process, and wait until its memory is free for the next one."""
+        with suppress(OSError):
+            self._life.shutdown(socket.SHUT_WR)
+        if self.pid is not None:
+            server.signal_group(self.pid, signal.SIGKILL)
+            self._read_number(30)
+            self.pid = None
+        for end in (self._calls, self._life, self._log):
+            end.close()
+        if self._output:
+            print(self._output.decode(errors="replace").rstrip(), file=sys.stderr)
+            self._output = b""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

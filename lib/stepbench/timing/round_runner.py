@@ -1,0 +1,121 @@
+"""One side of one round of a comparison. This runs in a worker, which holds the built step."""
+
+import gc
+import math
+import multiprocessing
+import random
+import threading
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepbench.checking import tracing
+from stepbench.processes import child
+from stepbench.processes.packing import unpack
+from stepbench.timing import case, devices, host, loops, memory, sampling
+from stepbench.timing.clock import Clock, Sample
+
+REWARM_S = 0.007
+SLOW = 0.05  # A step this long gains nothing from warm caches.
+IDLE_THREADS = ("Inductor", "tqdm")  # They only wait for a compiler or watch a progress bar.
+
+_side: "_Side"
+
+
+class _Side:
+    def __init__(self, payload: bytes, core: int | None) -> None:
+        # Cores differ, on shared machines by 10% and more, so both sides start from the same one.
+        self.core = core
+        host.move_to_core(core)
+        # Every fork starts with one heap, whose layout would favour the same side in every round.
+        sizes = random.SystemRandom()
+        self.padding = [bytearray(int(2 ** sizes.uniform(9, 17))) for _ in range(32)][::2]
+        gc.unfreeze()  # A full collection must cost what it does in a script.
+        self.peak, self.clock = memory.Peak(), Clock(devices.in_use)
+        build, params, _ = unpack(payload)
+        child.seed(0)
+        self.built, self.finished = case.build_step(build, params), 0
+        self.losses: list[Any] = []
+        self.every: list[float] = []  # also the steps that lead up to a burst
+        self.step_s = self.clock.warm(self.step)
+        self.samples: list[Sample] = []
+
+    def step(self) -> Any:
+        result = self.built()
+        self.finished += 1
+        if type(result) is float or (isinstance(result, Tensor) and not result.ndim):
+            self.losses.append(result.detach() if isinstance(result, Tensor) else result)
+        return result
+
+    def time(self, lead: int, count: int) -> list[float]:
+        host.move_to_core(self.core)
+        every = self.clock.flow(self.step, lead + count)
+        self.every += [sample.seconds for sample in every[bool(self.clock.devices) :]]
+        self.samples += (samples := every[lead:])
+        return [sampling.stored(sample.seconds) for sample in samples]
+
+
+def prepare(payload: bytes, core: int | None, warm_s: float | None) -> None:
+    """Build the side and run its first step. Then warm it up for `warm_s`, or for one step."""
+    global _side
+    _side = _Side(payload, core)
+    times = sampling.warm_up(_side.clock, _side.step, warm_s or 0, 5 * (warm_s or 0))
+    _side.step_s = max(1e-7, min(times))
+    _side.peak.reset()
+
+
+def burst(seconds: float) -> list[float]:
+    """Time steps for about `seconds`, and at least one."""
+    clock, step_s = _side.clock, _side.step_s
+    # The other side has just had the caches, and a device's queue is empty.
+    lead = math.ceil(REWARM_S / max(step_s, 1e-5)) if step_s < SLOW else len(clock.devices)
+    count = min(25, math.ceil(seconds / step_s))
+    return _side.time(lead, count)
+
+
+def advance(lead: int, count: int) -> list[float]:
+    """Run `lead` steps and time the next `count`, all as one plain loop."""
+    return _side.time(lead, count)
+
+
+def finished() -> int:
+    return _side.finished
+
+
+def returned() -> tuple[list[float], int]:
+    """The single number that each step returned, if it did, and a digest of the random state."""
+    losses = _side.losses if len(_side.losses) == _side.finished else []
+    real = (x for x in losses if type(x) is float or not (x.is_meta or x.is_complex()))
+    return list(map(float, real)), zlib.crc32(torch.get_rng_state().numpy().tobytes())
+
+
+def _works_in_background() -> bool:
+    """As a DataLoader's workers do. Their waits would go on while the other side has its turn."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    busy = [thread for thread in others if not thread.name.startswith(IDLE_THREADS)]
+    return bool(busy or multiprocessing.active_children())
+
+
+def finish(device: str, period: int | None) -> dict[str, Any]:
+    """The phases are those of the whole loop, which has that `period`, or of a typical step."""
+    peak_memory, memory_kind = _side.peak.read().get(device, (None, None))
+    clock, samples = _side.clock, _side.samples
+    values = [value.values for value in tracing.returned(clock.result).values()]
+    found: dict[str, Any] = {"stalls": loops.stall_share(_side.every)} if period is None else {}
+    if clock.stalls:  # Its free steps show no phases, and no period either.
+        count = max(3, min(len(samples), loops.REACH // 2))
+        samples = [clock.sample(_side.step) for _ in range(count)]
+    return found | {
+        "shares": (
+            sampling.mean_phases(samples, 1.0, period)
+            if period
+            else sampling.median_phases(samples, 1.0)
+        ),
+        "peak_memory": peak_memory,
+        "memory_kind": memory_kind,
+        "nan": any(array.dtype.kind == "f" and bool(np.isnan(array).any()) for array in values),
+        "can_pause": not (_works_in_background() or clock.stalls or len(clock.devices) > 1),
+    }
