@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import stepbench as sb
 from common import Result
+from stepbench.processes import remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
 from stepbench.timing.clock import Step
@@ -104,7 +105,7 @@ def stopwatch(build, first: int, last: int) -> float:
         return time.perf_counter() - start
 
     with Worker() as worker:  # only for a fresh process
-        return worker.call("case:value", pack(loop, {}), timeout=600)
+        return worker.call(remote.case.value, pack(loop, {}), timeout=600)
 
 
 def against_a_stopwatch() -> Iterator[Result]:

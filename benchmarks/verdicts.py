@@ -11,6 +11,7 @@ from torch import nn
 
 import stepbench as sb
 from common import Result, elapsed, study_time
+from stepbench.processes import remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
 from stepbench.timing.clock import Step
@@ -156,7 +157,7 @@ def accuracy() -> Iterator[Result]:
     for variant in sgd.VARIANTS:
         payload = pack(mnist.epoch, {"variant": variant, "device": "cpu"})
         with Worker() as worker:
-            epochs = worker.call("case:follow", payload, 4, True, timeout=600)["steps"]
+            epochs = worker.call(remote.case.follow, payload, 4, True, timeout=600)["steps"]
         reached.append(epochs[-1]["values"]["held_out_accuracy"])
     low, high = min(reached), max(reached)
     met = low >= 0.93 and high - low <= 0.01

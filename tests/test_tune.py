@@ -13,6 +13,7 @@ import stepbench as sb
 from stepbench.cli import main
 from stepbench.experiments.tuning import changes, search
 from stepbench.experiments.tuning.changes import Change
+from stepbench.processes import remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
 
@@ -75,7 +76,7 @@ def test_the_printed_lines_run_and_compute_the_same(mode, mixed, tmp_path):
         return {"error": error, "contiguous": contiguous, "threads": threads}
 
     with Worker() as worker:
-        found = worker.call("case:value", pack(step, {}), timeout=120)
+        found = worker.call(remote.case.value, pack(step, {}), timeout=120)
     assert found["error"] < (0.03 if mixed else 1e-5)
     assert (found["contiguous"], found["threads"]) == (False, 4)
 

@@ -17,7 +17,7 @@ from pytest import approx
 
 import stepbench as sb
 from stepbench.experiments.measuring import derived
-from stepbench.processes import launcher, packing, parallel
+from stepbench.processes import launcher, packing, parallel, remote
 from stepbench.processes.worker import Worker
 from stepbench.timing import replicas
 
@@ -130,7 +130,7 @@ def test_a_local_run_listens_on_loopback_only(tmp_path, start):
     job = {"payload": packing.pack(build, {}), "device": "cpu"}
     job |= {"seconds": 0.05, "timeout": 120}
     with Worker() as worker:
-        outcomes = worker.call("launcher:local", job, 2, str(tmp_path), start, timeout=120)
+        outcomes = worker.call(remote.launcher.local, job, 2, str(tmp_path), start, timeout=120)
     assert [outcome["status"] for outcome in outcomes] == ["ok", "ok"]
     heard = {ip for path in tmp_path.glob("listens*") for ip in path.read_text().split()}
     assert heard and heard <= {"127.0.0.1", "::1"}

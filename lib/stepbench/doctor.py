@@ -11,7 +11,7 @@ from stepbench import names, text
 from stepbench.errors import MeasurementError
 from stepbench.experiments import storage
 from stepbench.experiments.measuring import Build, Measurement, as_measurement, resolve, run_case
-from stepbench.processes import machine
+from stepbench.processes import machine, remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
 from stepbench.report import tables
@@ -121,7 +121,7 @@ def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
 
     def kernel(label: str, build: Build) -> Iterator[Line]:
         with Worker() as worker:
-            worker.call("case:totals", pack(build, {"device": device}), 1, timeout=PATIENCE)
+            worker.call(remote.case.totals, pack(build, {"device": device}), 1, timeout=PATIENCE)
         yield Line(label, "agrees with the reference")
 
     probes = {name: precision(name) for name in names.PRECISIONS}
@@ -141,7 +141,7 @@ def examine() -> Iterator[Line]:
     yield from (Line(label, str(words)) for label, words in tables.machine(found).to_numpy())
     if list(found["devices"]) == ["cpu"]:
         with Worker() as worker:
-            built = worker.call("probe:cuda_trouble", timeout=PATIENCE)
+            built = worker.call(remote.probe.cuda_trouble, timeout=PATIENCE)
         yield Line("no GPU", why_no_gpu(_signs_of_a_gpu() | built))
     kinds = {card["name"]: device for device, card in reversed(found["devices"].items())}
     for name, device in reversed(kinds.items()):

@@ -5,8 +5,7 @@ One trace a side settles most comparisons. Where it leaves a question, both are 
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -14,24 +13,36 @@ from stepbench.checking import agreement, gaps, schedules
 from stepbench.checking.agreement import Verdict
 from stepbench.checking.gaps import GRADIENTS, UPDATES
 from stepbench.checking.traces import Plan, Trace, epsilon
+from stepbench.processes import remote
+from stepbench.processes.worker import Args, Result
+from stepbench.schema import Check, Side
 from stepbench.timing import loops
-
-# Calls `module:function` with the arguments in a fresh process, on the side of that name.
-Call = Callable[..., Any]
 
 FOLLOW_S, MAX_FOLLOW_S = 0.5, 8.0  # for following a schedule; and for reaching a known change
 MAX_FOLLOW_STEPS = 2500
 EPOCH_STEPS = 120  # how long to wait for a scheduler that has not been stepped yet
 
 
+class Call(Protocol):
+    """Calls a function from `remote` in a fresh process. A failure is blamed on `side`."""
+
+    def __call__(
+        self, side: str, function: Callable[[*Args], Result], /, *args: *Args
+    ) -> Result: ...
+
+
 class _Side:
     """One side's facts, and its traces by their plans."""
 
     def __init__(self, call: Call, name: str, payload: bytes, plan: Plan) -> None:
-        self._run = partial(call, name, "tracing:run", payload)
-        found = self._run(plan, True) or self._run(plan._replace(driven=False), True)
+        def run(plan: Plan, counted: bool) -> tuple[Trace, Side | None] | None:
+            return call(name, remote.tracing.run, payload, plan, counted)
+
+        self._run = run
+        found = run(plan, True) or run(plan._replace(driven=False), True)
+        assert found and found[1]  # Only test gradients give None, and this trace is counted.
         self.first: Trace = found[0]
-        self.facts: dict[str, Any] = found[1]
+        self.facts: Side = found[1]
         self._traces: dict[Plan, Trace | None] = {plan: None, self.first.plan: self.first}
         if self.first.plan.driven == plan.driven:
             self._traces[plan] = self.first
@@ -168,19 +179,19 @@ class Checker:
 
     def examine(
         self, name: str, payload: bytes, tolerance: float | None = None, judged: bool = True
-    ) -> dict[str, Any]:
+    ) -> Side:
         """A candidate's facts, with its `check`: `same` (True, False or None) and `words`."""
         candidate = _Side(self._call, name, payload, self._baseline.first.plan)
         verdict = Verdict(None, "unchecked: the check was turned off")
         if judged:
             verdict = _verdict(self._baseline, candidate, tolerance)
-        check: dict[str, Any] = {"same": verdict.same, "words": verdict.words}
-        return dict(candidate.facts, check=check | {"steps": len(candidate.first.results)})
+        check = Check(same=verdict.same, words=verdict.words, steps=len(candidate.first.results))
+        return {**candidate.facts, "check": check}
 
 
 def over_a_pass(
-    check: dict[str, Any], ours: tuple[list[float], int], theirs: tuple[list[float], int], cpu: bool
-) -> dict[str, Any]:
+    check: Check, ours: tuple[list[float], int], theirs: tuple[list[float], int], cpu: bool
+) -> Check:
     """The check, held against each side's returned numbers and random state in a timed pass."""
     if not check["same"] or not (step := loops.parting_step(ours[0], theirs[0])):
         return check

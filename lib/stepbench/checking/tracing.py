@@ -15,6 +15,7 @@ from stepbench.checking.recording import NORMS, Recorder, dtype_of, sample
 from stepbench.checking.traces import Plan, Returned, Trace
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
+from stepbench.schema import Side, Survey
 from stepbench.timing import case, devices, memory
 from stepbench.timing.clock import Clock, Step
 
@@ -48,10 +49,15 @@ def returned(result: Any, prefix: str = "") -> dict[str, Returned]:
     return found
 
 
-def _precisions(ran: dict[str, Any]) -> list[str]:
+def _precisions(ran: Survey) -> list[str]:
     """The dtypes in use, and those that flags put in the place of float32."""
     as_bf16 = ran["device"] == "cpu" and ran["flags"]["mkldnn_matmul"] == "bf16"
-    return [*ran["dtypes"], *["tf32"] * ran["tf32"], *["bfloat16"] * as_bf16]
+    used = list(ran["dtypes"])
+    if ran["tf32"]:
+        used.append("tf32")
+    if as_bf16:
+        used.append("bfloat16")
+    return used
 
 
 class _Steps:
@@ -113,7 +119,7 @@ class _Steps:
             tensor.data.copy_(values)
 
 
-def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, dict[str, Any]] | None:
+def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side | None] | None:
     """Build from a fixed seed and follow the plan. Also returns what planning rounds needs.
 
     None if the step failed after it was fed test gradients, which may be why.
@@ -134,7 +140,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, dict[s
             dropouts = tuple(drawn)
             while steps.wants_more():
                 steps.take()
-            footprint = peak.footprint()
+            needs, room = peak.footprint()
             plan = steps.end_on_large_gradients()
         except Exception:
             if recorder.fed:
@@ -153,11 +159,19 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, dict[s
         step_s=min(steps.costs),
     )
     if not counted:
-        return trace, {}
+        return trace, None
     steps.undo_large_gradients()
     ran = case.survey(step, clock)
     recorder.forecast()
     case.check_took_effect(params, ran)
-    times = {"build_s": build_s, "first_step_s": steps.times[0], "step_s": min(steps.times)}
-    facts = {"notes": notes + ran["notes"], "inherited": child.inherited}
-    return trace._replace(precisions=_precisions(ran)), ran | times | facts | footprint
+    facts: Side = {
+        **ran,  # type: ignore[typeddict-item]  # After **, mypy asks for the optional keys too.
+        "build_s": build_s,
+        "first_step_s": steps.times[0],
+        "step_s": min(steps.times),
+        "notes": notes + ran["notes"],
+        "inherited": child.inherited,
+        "needs": needs,
+        "room": room,
+    }
+    return trace._replace(precisions=_precisions(ran)), facts

@@ -12,10 +12,10 @@ from typing import Any
 
 from stepbench import names
 from stepbench.errors import InputError, MeasurementError, choose, duration, whole_number
-from stepbench.experiments import sweeping
-from stepbench.processes import machine
+from stepbench.processes import machine, remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker, start_server
+from stepbench.progress import progress_bar
 from stepbench.results import store
 from stepbench.results.foreign import classic as files
 from stepbench.timing import host
@@ -126,7 +126,7 @@ def run(
         settings = config | {"NUM_GPU": protocol.gpus, "folder": folder.name}
         store.write(folder / files.CONFIG, json.dumps(settings, indent=2) + "\n")
         store.write(folder / files.SYSTEM_INFO, info := _system_info(device, _now()))
-        with sweeping.progress_bar(True, "classic", list(product(kinds, MODES, models))) as bar:
+        with progress_bar(True, "classic", list(product(kinds, MODES, models))) as bar:
             for kind, mode, model in bar:
                 bar.set_postfix_str(case := f"{model} {mode} {PRECISIONS[kind]}")
                 params = {"model": model, "mode": MODES[mode], "precision": kind, "device": device}
@@ -134,7 +134,7 @@ def run(
                 path = folder / files.file_name(card, protocol.gpus, PRECISIONS[kind], mode)
                 try:
                     with Worker() as worker:
-                        taken = worker.call("case:totals", payload, steps, timeout=timeout)
+                        taken = worker.call(remote.case.totals, payload, steps, timeout=timeout)
                 except MeasurementError as error:
                     kept = path.exists() and model in files.samples(path)
                     bar.write(f"{case}: {error}" + "; its earlier times stay" * kept, sys.stderr)

@@ -1,7 +1,6 @@
 """`compare`: is the candidate faster than the baseline, and does it compute the same thing?"""
 
 import os
-import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -10,11 +9,12 @@ from stepbench.errors import InputError, MeasurementError, choose, whole_number
 from stepbench.experiments import rounds, storage
 from stepbench.experiments.fingerprint import Fingerprint
 from stepbench.experiments.measuring import Build, limits, resolve
-from stepbench.experiments.sweeping import progress_bar
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import start_server
+from stepbench.progress import note, progress_bar
 from stepbench.results import record
 from stepbench.results.comparison import Comparison, Comparisons
+from stepbench.schema import ComparisonFields
 
 SECONDS = 10.0
 THRESHOLD = 0.02
@@ -80,7 +80,7 @@ def obtain(
     params = {name: resolve(build, {}) for name, build in sides.items()}
     payloads = {name: pack(build, params[name]) for name, build in sides.items()}
 
-    def produce() -> dict[str, Any]:
+    def produce() -> ComparisonFields:
         with progress_bar(progress, "compare") as bar:
 
             def advance(done: int, total: int) -> None:
@@ -98,7 +98,7 @@ def obtain(
             )
         for name, side in measured["sides"].items():
             side["params"] = {key: record.plain(value) for key, value in params[name].items()}
-        return measured | {"unchecked": unchecked}
+        return measured
 
     prints = [Fingerprint(dict(sides), unchecked, tolerance, steps)] if path else []
     if path and keep_others:
@@ -174,10 +174,9 @@ def compare(  # type: ignore[misc]
         progress=progress,
     )
     if kept.replaced:
-        print(
+        note(
             f"Replaced {kept.file}, as the code, its inputs or the machine have changed; "
-            "another name would keep both.",
-            file=sys.stderr,
+            "another name would keep both."
         )
     if kept.error:
         raise kept.error

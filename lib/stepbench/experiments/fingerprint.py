@@ -19,7 +19,11 @@ from stepbench.processes.packing import settings_of
 from stepbench.timing import inputs
 
 KNOWN = {"stepbench", "torch", "torchvision", "numpy", *sys.stdlib_module_names}
-MEASURING_CODE = ("timing", "processes", "checking", "experiments/measuring", "experiments/rounds")
+# A change in these packages and modules makes every stored result out of date.
+MEASURING_CODE = (
+    *("timing", "processes", "checking", "results/case_stats"),
+    *(f"experiments/{name}" for name in ("fingerprint", "measuring", "rounds", "series")),
+)
 
 
 class Fingerprint:

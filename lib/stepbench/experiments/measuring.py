@@ -4,16 +4,17 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import sub, truediv
 from statistics import fmean, median, quantiles
 from typing import Any
 
 from stepbench import text
 from stepbench.errors import InputError, MeasurementError, choose, duration
-from stepbench.processes import machine, parallel
+from stepbench.processes import machine, parallel, remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
-from stepbench.timing import loops, stats
+from stepbench.results.case_stats import cautions, derived, loop_time
+from stepbench.schema import CaseFields
+from stepbench.timing import stats
 from stepbench.timing.clock import Step
 
 Build = Callable[..., Step]
@@ -62,21 +63,13 @@ def resolve(build: Build, params: Mapping[str, Any]) -> dict[str, Any]:
     return dict(check(**resolved)) if check else resolved
 
 
-def _may_vary(case: Mapping[str, Any]) -> bool:
+def _may_vary(case: CaseFields) -> bool:
     """Whether the steps that were counted may differ from those that were timed."""
     if not case["ops"] or case["uncounted"] or case["flops_vary"] is False:
         return False
     low, middle, high = quantiles(samples := case["samples"])
     uneven = case["period"] > 1 or fmean(samples) > 1.1 * middle or high > 1.3 * low
     return bool(case["flops_vary"] or uneven or abs(stats.drift(samples)) > 0.1)
-
-
-def loop_time(case: Mapping[str, Any]) -> tuple[float, float, float] | None:
-    """The mean step of a plain loop and its 95% interval. The first release did not measure it."""
-    if not (period := case.get("period")):
-        return None
-    times = case.get("free_samples") or case["samples"]
-    return loops.mean(times, period), *loops.mean_interval(times, period)
 
 
 def run_case(
@@ -86,7 +79,7 @@ def run_case(
     seconds: float,
     timeout: float,
     ceilings: machine.Ceilings,
-) -> dict[str, Any]:
+) -> CaseFields:
     """The measured fields of one case. A failure raises MeasurementError."""
     payload = pack(build, params)
     if workers > 1:
@@ -96,64 +89,19 @@ def run_case(
         case = parallel.run(job, workers)
     else:
         with Worker() as worker:
-            case = worker.call("case:run", payload, seconds, timeout=timeout)
+            case = worker.call(remote.case.run, payload, seconds, timeout=timeout)
         if _may_vary(case):
-            budget = max(5, int(seconds / (fmean(case["samples"]) + COUNTING_S * case["ops"])))
+            budget = max(
+                5, int(seconds / (fmean(case["samples"]) + COUNTING_S * (case["ops"] or 0)))
+            )
             with suppress(MeasurementError), Worker() as worker:  # Its times stand all the same.
                 where = case["covers"], case["period"], budget
-                case |= worker.call("case:recount", payload, *where, timeout=timeout)
+                case["flops"], case["flops_vary"] = worker.call(
+                    remote.case.recount, payload, *where, timeout=timeout
+                )
     device = machine.describe()["devices"].get(case["device"], {})
     ceiling = ceilings.beside(case) if workers == 1 else None
-    return case | {"device_name": device.get("name"), "matmul_flops_per_s": ceiling}
-
-
-def cautions(case: Mapping[str, Any], interval: tuple[float, float]) -> list[str]:
-    """What a reader should know before trusting this case's median."""
-    samples, found = case["samples"], [str(note) for note in case.get("notes") or ()]
-    middle, mean = median(samples), fmean(samples)
-    low, high = interval
-    if abs(drift := stats.drift(samples)) > 0.1:
-        found.append(f"step time {'rose' if drift > 0 else 'fell'} {abs(drift):.0%} while sampling")
-    elif high / low > 1.5:
-        found.append("noisy: the interval is wider than ±20%")
-    if mean > 1.15 * middle:
-        found.append(f"a few slow steps put the mean {mean / middle - 1:.0%} above the median")
-        if (wait := (case.get("mean_phases") or {}).get("data", 0)) > (mean - middle) / 2:
-            found.append(f"the wait for data comes in bursts, and is {wait / mean:.0%} of the mean")
-        if case.get("period") == 1 and (lone := loops.lone_step(samples)):
-            found.append(
-                f"one step adds {lone[1]:.0%} of the time, and more seconds would show how often"
-            )
-    if case.get("flops_vary"):
-        found.append("the steps' shapes or work vary, so FLOPs are a mean")
-    if middle < 20e-6:
-        found.append("the step is so short that the clock's own cost shows")
-    if case.get("finite") is False:
-        found.append("the step returned NaN or infinity")
-    found += [
-        f"{n} {name.replace('_', ' ')}" for name, n in (case.get("counters") or {}).items() if n
-    ]
-    return found
-
-
-def derived(case: Mapping[str, Any]) -> dict[str, Any]:
-    """What follows from a case's ranks and sensors. What they do not show is left out."""
-    found: dict[str, Any] = {}
-    if "ranks" in case:
-        found |= {"parallel": case["parallel"], "workers": len(case["ranks"])}
-        found["rank_memory"] = tuple(rank["peak_memory"] for rank in case["ranks"])
-    if probe := case.get("probe"):
-        found["efficiency"] = median(map(truediv, probe["alone"], probe["together"]))
-        if "apart" in probe:
-            found["communication_s"] = max(0, median(map(sub, probe["together"], probe["apart"])))
-    readings = [rank.get("sensors") for rank in case.get("ranks", [case])]
-    cards = [card for each in readings if each for card in each.values()] if all(readings) else []
-    for name, combine in (("step_joules", sum), ("sm_mhz", min), ("temperature_c", max)):
-        if cards and None not in (values := [card[name] for card in cards]):
-            found[name] = combine(values)
-    if "step_joules" in found and case.get("items"):
-        found["sample_joules"] = found["step_joules"] / case["items"]
-    return found
+    return {**case, "device_name": device.get("name"), "matmul_flops_per_s": ceiling}
 
 
 def _phase_rows(phases: Mapping[str, float]) -> list[tuple[str, str]]:
@@ -163,6 +111,12 @@ def _phase_rows(phases: Mapping[str, float]) -> list[tuple[str, str]]:
         for name, seconds in phases.items()
         if len(phases) > 1
     ]
+
+
+class Details(CaseFields):
+    """The measured fields of a case, and the machine that it ran on."""
+
+    environment: dict[str, Any]
 
 
 @dataclass(frozen=True, repr=False)
@@ -183,7 +137,7 @@ class Measurement:
     flops: int | None
     devices: list[str]
     cautions: list[str]
-    details: dict[str, Any]
+    details: Details
 
     @property
     def loop(self) -> float:
@@ -261,7 +215,7 @@ def measure(
     return as_measurement(case)
 
 
-def as_measurement(case: dict[str, Any]) -> Measurement:
+def as_measurement(case: CaseFields) -> Measurement:
     interval = stats.median_interval(case["samples"])
     return Measurement(
         samples=case["samples"],
@@ -274,5 +228,5 @@ def as_measurement(case: dict[str, Any]) -> Measurement:
         flops=case["flops"],
         devices=case["devices"],
         cautions=cautions(case, interval),
-        details=case | {"environment": machine.describe()},
+        details={**case, "environment": machine.describe()},
     )

@@ -10,6 +10,7 @@ from typing import Any
 from stepbench import text
 from stepbench.errors import InputError
 from stepbench.experiments.measuring import Build, limits, resolve
+from stepbench.processes import remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
 
@@ -67,5 +68,7 @@ def profile(
         raise InputError(f"cannot write the trace to {path}; name a file in a folder that exists")
     payload, limit = pack(build, resolve(build, params or {})), limits(1, timeout)[1]
     with Worker() as worker:
-        found = worker.call("profiling:run", payload, path and str(path), timeout=limit)
+        found = worker.call(
+            remote.profiling.run, payload, str(path) if path else None, timeout=limit
+        )
     return Profile(**found | {"busy_share": None} if math.isnan(found["busy_share"]) else found)

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from statistics import fmean, median
-from typing import Any
 
 from stepbench.checking.checker import Checker, over_a_pass
 from stepbench.errors import MeasurementError
-from stepbench.processes import machine
-from stepbench.processes.worker import Worker
+from stepbench.processes import machine, remote
+from stepbench.processes.worker import Args, Result, Worker
+from stepbench.schema import ComparisonFields, Evidence, Round, Side
 from stepbench.timing import host, loops
 from stepbench.timing.loops import times_of
 
@@ -29,8 +29,7 @@ PASS_S = 6.0
 PAUSE_GAIN = 1.3
 WALL = 1.8  # The whole comparison aims to end within this many budgets.
 
-Round = dict[str, dict[str, Any]]  # for each side, its `bursts` of step times and what else it saw
-Sides = Mapping[str, Mapping[str, Any]]
+Sides = Mapping[str, Side]
 
 
 @contextmanager
@@ -49,7 +48,7 @@ def order(sides: Sequence[str], turn: int) -> list[str]:
     return rotated[::-1] if turn % 2 else rotated
 
 
-def schedule(seconds: float, sides: Sequence[Mapping[str, Any]]) -> tuple[int, float]:
+def schedule(seconds: float, sides: Sequence[Side]) -> tuple[int, float]:
     """The most short rounds that a budget buys, and the sampling time of each.
 
     Rounds are the evidence, so there are many, unless one costs far more to set up than to sample.
@@ -60,7 +59,7 @@ def schedule(seconds: float, sides: Sequence[Mapping[str, Any]]) -> tuple[int, f
     return rounds, seconds / rounds
 
 
-def reach(seconds: float, sides: Collection[Mapping[str, Any]]) -> int:
+def reach(seconds: float, sides: Collection[Side]) -> int:
     """How many steps a pass runs: more than usual for quick steps, and fewer for slow ones."""
     each = max(1e-4, sum(side["step_s"] for side in sides))
     if PASS_S / each >= loops.REACH / 2:  # A small budget is no reason to miss a periodic cost.
@@ -69,7 +68,7 @@ def reach(seconds: float, sides: Collection[Mapping[str, Any]]) -> int:
     return int(max(MIN_STEPS, min(loops.REACH, 2 * fit), min(10 * loops.REACH, fit / 5)))
 
 
-def fit_together(sides: Sequence[Mapping[str, Any]]) -> bool:
+def fit_together(sides: Sequence[Side]) -> bool:
     """Judged beforehand, since WSL and macOS swap instead of failing."""
     for device in {device for side in sides for device in side["needs"]}:
         users = [side for side in sides if device in side["needs"]]
@@ -81,6 +80,22 @@ def fit_together(sides: Sequence[Mapping[str, Any]]) -> bool:
 
 class _Exhausted(Exception):
     """The baseline cannot run as many steps as a pass would like, say for lack of data."""
+
+
+class _Builds:
+    """One worker for each side of a round. A side's process is stopped while it waits."""
+
+    def __init__(self, sides: Sides, timeout: float) -> None:
+        self.sides, self.timeout = sides, timeout
+        self.workers: dict[str, Worker] = {}
+
+    def call(
+        self, name: str, function: Callable[[*Args], Result], *args: *Args, steps: int = 0
+    ) -> Result:
+        """Call `function` on that side. The timeout grows with the `steps` that it will run."""
+        limit = self.timeout + 4 * steps * self.sides[name]["step_s"]
+        with _blaming(name), self.workers[name].resumed():
+            return self.workers[name].call(function, *args, timeout=limit)
 
 
 class Trial:
@@ -173,7 +188,7 @@ class Trial:
     def enough(self) -> bool:
         return len(self.evidence) >= (FEWEST_ROUNDS if self.even else MIN_PASSES)
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self) -> Evidence:
         """The evidence as the fields of a record."""
         evidence, even = self.evidence, self.even
         return {
@@ -239,32 +254,30 @@ class Trial:
         return False
 
     @contextmanager
-    def _built(self, names: Sequence[str], warm_s: float | None) -> Iterator[Callable[..., Any]]:
-        """Build these sides anew, and give a way to call them. A waiting side is stopped."""
-        workers: dict[str, Worker] = {}
-        core = host.current_core()
-
-        def ask(name: str, function: str, *args: Any, steps: int = 0) -> Any:
-            limit = self.timeout + 4 * steps * self.sides[name]["step_s"]
-            with _blaming(name), workers[name].resumed():
-                return workers[name].call(f"side:{function}", *args, timeout=limit)
-
+    def _built(self, names: Sequence[str], warm_s: float | None) -> Iterator[_Builds]:
+        """Build each of these sides in a fresh process, and warm it up for `warm_s` seconds."""
+        builds, core = _Builds(self.sides, self.timeout), host.current_core()
         with ExitStack() as stack:
             for name in names:
-                workers[name] = stack.enter_context(Worker())
-                ask(name, "prepare", self.payloads[name], core, warm_s)
-            yield ask
+                builds.workers[name] = stack.enter_context(Worker())
+                builds.call(name, remote.round_runner.prepare, self.payloads[name], core, warm_s)
+            yield builds
 
     def _short_round(self, names: Sequence[str], seconds: float) -> Round:
         bursts: dict[str, list[list[float]]] = {name: [] for name in names}
-        with self._built(names, WARM_S) as ask:
+        with self._built(names, WARM_S) as builds:
             turn, end = 0, time.perf_counter() + seconds
             while turn < 2 or turn % 2 or time.perf_counter() < end:
                 for name in order(names, turn):
-                    bursts[name].append(ask(name, "burst", max(BURST_S, seconds / 200)))
+                    bursts[name].append(
+                        builds.call(name, remote.round_runner.burst, max(BURST_S, seconds / 200))
+                    )
                 turn += 1
             return {
-                name: {"bursts": bursts[name]} | ask(name, "finish", self._device(name), None)
+                name: {
+                    "bursts": bursts[name],
+                    **builds.call(name, remote.round_runner.finish, self._device(name), None),
+                }
                 for name in names
             }
 
@@ -274,30 +287,34 @@ class Trial:
         if len(names) > 1:
             size = math.ceil(TURN_S / min(median(self._times(name)[0]) for name in names))
         taken: Round = {name: {"bursts": []} for name in names}
-        with self._built(names, None) as ask:
+        with self._built(names, None) as builds:
             for turn, start in enumerate(range(0, total, size)):
                 lead, count = 0 if turn else self.warm - 2, min(size, total - start)
                 for name in order(names, turn):
                     try:
-                        burst = ask(name, "advance", lead, count, steps=lead + count)
+                        burst = builds.call(
+                            name, remote.round_runner.advance, lead, count, steps=lead + count
+                        )
                     except MeasurementError as error:
-                        self._stop_earlier(name, error, ask)
+                        self._stop_earlier(name, error, builds)
                         raise
                     taken[name]["bursts"].append(burst)
             for name, side in taken.items():
                 earlier = self._times(name) if self.plain else []
                 period = loops.period(loops.recurring([*earlier, times_of(side)]))
                 if not self.plain:
-                    self.returned[name] = ask(name, "returned")
-                side |= ask(name, "finish", self._device(name), period)
+                    self.returned[name] = builds.call(name, remote.round_runner.returned)
+                side.update(
+                    builds.call(name, remote.round_runner.finish, self._device(name), period)
+                )
         return taken
 
-    def _stop_earlier(self, name: str, error: MeasurementError, ask: Callable[..., Any]) -> None:
+    def _stop_earlier(self, name: str, error: MeasurementError, builds: _Builds) -> None:
         """If the baseline's own loop ends before the default reach, so does the verdict."""
         if error.died or error.status != "error":
             return
         with suppress(MeasurementError):
-            done = ask(name, "finished")
+            done = builds.call(name, remote.round_runner.finished)
             error.reason += f" at step {done + 1}"
             first = name == next(iter(self.sides)) and not (self.plain or self.notes)
             if first and not self.chosen and done > MIN_STEPS:
@@ -306,7 +323,7 @@ class Trial:
                 raise _Exhausted
 
     def _device(self, name: str) -> str:
-        return str(self.sides[name]["device"])
+        return self.sides[name]["device"]
 
 
 def examine(
@@ -314,12 +331,12 @@ def examine(
     timeout: float,
     unchecked: Collection[str],
     tolerance: float | None,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Side]:
     """Each side's counts and first times, and each candidate's check."""
 
-    def call(name: str, *request: Any) -> Any:
+    def call(name: str, function: Callable[[*Args], Result], *args: *Args) -> Result:
         with _blaming(name), Worker() as worker:
-            return worker.call(*request, timeout=timeout)
+            return worker.call(function, *args, timeout=timeout)
 
     baseline, *candidates = payloads
     checker = Checker(call, baseline, payloads[baseline])
@@ -338,7 +355,7 @@ def run(
     unchecked: Collection[str] = (),
     tolerance: float | None = None,
     advance: Callable[[int, int], None] = lambda done, total: None,
-) -> dict[str, Any]:
+) -> ComparisonFields:
     """The measured fields of a comparison. The first payload is the baseline's."""
     end = time.monotonic() + WALL * seconds
     sides = examine(payloads, timeout, unchecked, tolerance)
@@ -361,4 +378,4 @@ def run(
             side["check"] = over_a_pass(side["check"], ours, trial.returned[name], on_cpu)
         del side["needs"], side["room"]
         side["device_name"] = machine.describe()["devices"].get(side["device"], {}).get("name")
-    return {"sides": sides, **trial.fields()}
+    return {"sides": sides, **trial.fields(), "unchecked": list(unchecked)}

@@ -1,16 +1,15 @@
 """Storing a result of any kind, and reusing it while it is still true."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepbench import __version__
+from stepbench import __version__, progress
 from stepbench.errors import MeasurementError, StepbenchError
 from stepbench.experiments.fingerprint import Fingerprint, own_code
-from stepbench.processes import machine
+from stepbench.processes import machine, remote
 from stepbench.processes.worker import Worker
 from stepbench.results import record, reuse, store
 from stepbench.timing import host
@@ -42,6 +41,16 @@ class Kept(NamedTuple):
     @property
     def file(self) -> str | None:
         return self.path.name if self.path else None
+
+    @property
+    def traceback(self) -> str:
+        """The error that a workload raised just now, with its source lines; otherwise empty."""
+        lines = getattr(self.error, "__notes__", [])
+        return (
+            "\n".join([str(self.error), *lines])
+            if lines and self.record["status"] == "error"
+            else ""
+        )
 
 
 def path_for(folder: Path, kind: str, name: str) -> Path:
@@ -78,7 +87,7 @@ def _stored(path: Path) -> record.Record | None:
     except record.TooNew:
         raise
     except record.Damaged as error:
-        print(f"{error}; measuring it again.", file=sys.stderr)
+        progress.note(f"{error}; measuring it again.")
         with suppress(OSError):
             path.replace(path.with_suffix(".damaged"))
         return None
@@ -91,8 +100,10 @@ def _probe(request: Request) -> reuse.Probe:
         try:
             with Worker() as worker:
                 return worker.call(
-                    "signature:take",
-                    *(payload, request.seconds, request.reach),
+                    remote.signature.take,
+                    payload,
+                    request.seconds,
+                    request.reach,
                     timeout=request.timeout,
                 )
         except MeasurementError as error:
@@ -112,7 +123,7 @@ def _confirmed(old: record.Record, probe: reuse.Probe, request: Request) -> bool
     )
 
 
-def _measure(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
+def _measure(request: Request, produce: Callable[[], Mapping[str, Any]]) -> Kept:
     error = None
     try:
         outcome = {"status": "ok", **produce()}
@@ -124,7 +135,7 @@ def _measure(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
     return Kept(new | {"seconds": request.seconds}, False, error)
 
 
-def obtain(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
+def obtain(request: Request, produce: Callable[[], Mapping[str, Any]]) -> Kept:
     """The stored record if it is still true, or else what `produce` measures.
 
     Call it inside `opened`. A failure is stored beside a good record, never over it.
@@ -150,7 +161,7 @@ def obtain(request: Request, produce: Callable[[], dict[str, Any]]) -> Kept:
     try:
         store.write_record(place, kept.record | {"key": key, "signatures": probe})
     except StepbenchError as failure:
-        print(f"The result was not stored: {failure}.", file=sys.stderr)
+        progress.note(f"The result was not stored: {failure}.")
         return kept
     if place == path:
         beside.unlink(missing_ok=True)

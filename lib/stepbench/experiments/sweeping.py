@@ -3,14 +3,12 @@
 import itertools
 import math
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from tqdm import tqdm
 
 from stepbench import text
 from stepbench.errors import InputError
@@ -20,11 +18,12 @@ from stepbench.experiments.measuring import SECONDS, Build, limits, resolve, run
 from stepbench.processes import machine, parallel
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import start_server
+from stepbench.progress import note
+from stepbench.progress import progress_bar as progress_bar
 from stepbench.results import frame, record
 from stepbench.timing.inputs import stamp
 
 MOST_CASES = 100_000
-BAR = "{desc}: {n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} left{postfix}"
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
@@ -102,12 +101,6 @@ def plan(build: Build, grid: Grid, workload: str) -> list[Case]:
     return list(cases.values())
 
 
-def progress_bar(progress: bool | str, title: str, items: list[Any] | None = None) -> Any:
-    """On stderr. `progress` may be a title of its own."""
-    title = progress if isinstance(progress, str) else title
-    return tqdm(items, title, disable=not progress, bar_format=BAR, smoothing=0, miniters=1)
-
-
 def sweep(
     build: Build,
     grid: Grid,
@@ -156,17 +149,20 @@ def sweep(
             request, lambda: run_case(build, case.params, case.workers, seconds, timeout, ceilings)
         )
 
-    rows, reused, replaced = [], 0, 0
+    rows, reused, replaced, tracebacks = [], 0, 0, []
     with storage.opened(folder), progress_bar(progress, workload, cases) as bar:
         for case in bar:
             bar.set_postfix_str(" ".join(map(str, list(case.shown.values())[:3]))[:40])
             kept = obtain(case)
             rows.append(frame.row(kept.record, kept.path) | {"reused": kept.reused})
+            tracebacks.append(kept.traceback)
             reused, replaced = reused + kept.reused, replaced + kept.replaced
     title = progress if isinstance(progress, str) else workload
+    if progress and (first := next(filter(None, tracebacks), "")):  # The rows hold every reason.
+        note(f"{title}: {first}")
     if reused and progress:
-        print(f"{title}: reusing {text.count(reused, 'stored case')}", file=sys.stderr)
+        note(f"{title}: reusing {text.count(reused, 'stored case')}")
     if replaced and progress is True:
         changed = f"replaced {text.count(replaced, 'stored case')} of other code or settings"
-        print(f"{title}: {changed}; another name or folder would keep both", file=sys.stderr)
+        note(f"{title}: {changed}; another name or folder would keep both")
     return frame.table(rows)

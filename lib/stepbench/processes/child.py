@@ -72,15 +72,18 @@ def classify(error: BaseException) -> tuple[str, str]:
     return ("unsupported" if no_kernel or isinstance(error, Unsupported) else "error"), reason
 
 
-def _where(error: BaseException) -> str:
-    """The traceback without stepbench's own frames."""
+def _frames(error: BaseException) -> list[dict[str, Any]]:
+    """The positions in the traceback of `error`, without the frames of the measuring code."""
+    if isinstance(error, StepbenchError):
+        return []
     own = tuple(
         str(Path(__file__).parents[1] / name) for name in ("timing", "processes", "checking")
     )
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(own)
     ]
-    return "" if isinstance(error, StepbenchError) else "".join(traceback.format_list(frames[-12:]))
+    fields = "filename", "name", "lineno", "end_lineno", "colno", "end_colno"
+    return [{field: getattr(frame, field) for field in fields} for frame in frames[-12:]]
 
 
 def main(descriptor: int) -> None:
@@ -93,9 +96,9 @@ def main(descriptor: int) -> None:
         try:
             function, args = pickle.loads(request)
             del request
-            answer = pickle.dumps(("ok", function(*args), ""))
+            answer = pickle.dumps(("ok", function(*args), []))
         except BaseException as error:  # sys.exit() in a workload is a failure like any other.
-            answer = pickle.dumps((*classify(error), _where(error)))
+            answer = pickle.dumps((*classify(error), _frames(error)))
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()

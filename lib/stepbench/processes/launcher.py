@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from stepbench.processes import child, parallel, ranks
+from stepbench.schema import CaseFields
 from stepbench.timing import flags, host
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
@@ -81,7 +82,7 @@ def local(job: dict[str, Any], size: int, folder: str, start: str) -> list[dict[
     return list(map(outcome, range(size)))
 
 
-def joined(job: dict[str, Any], prefix: str) -> dict[str, Any]:
+def joined(job: dict[str, Any], prefix: str) -> CaseFields:
     """This process's rank of a case under torchrun. It leaves once any rank has failed."""
 
     def connect() -> Any:
@@ -94,5 +95,7 @@ def joined(job: dict[str, Any], prefix: str) -> dict[str, Any]:
         os._exit(CALLED_OFF)
 
     threading.Thread(target=watch, args=[connect()], daemon=True).start()
-    place = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    return ranks.run(connect(), *place, job)  # type: ignore[call-arg, arg-type]
+    rank, size, local_rank = (
+        int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+    )
+    return ranks.run(connect(), rank, size, local_rank, job)

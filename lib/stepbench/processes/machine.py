@@ -5,7 +5,9 @@ from typing import Any
 
 from stepbench import names
 from stepbench.errors import MeasurementError
+from stepbench.processes import remote
 from stepbench.processes.worker import START_TIMEOUT, Worker, current_flags
+from stepbench.schema import CaseFields
 from stepbench.timing import host
 
 _descriptions: dict[str, dict[str, Any]] = {}
@@ -17,7 +19,7 @@ def describe() -> dict[str, Any]:
     state = repr((host.tuning_variables(), current_flags(), cores))
     if state not in _descriptions:
         with Worker() as worker:
-            _descriptions[state] = worker.call("probe:describe", timeout=START_TIMEOUT)
+            _descriptions[state] = worker.call(remote.probe.describe, timeout=START_TIMEOUT)
     return _descriptions[state]
 
 
@@ -32,9 +34,9 @@ class Ceilings:
     def __init__(self) -> None:
         self._rates: dict[str, float | None] = {}
 
-    def beside(self, case: dict[str, Any]) -> float | None:
+    def beside(self, case: CaseFields) -> float | None:
         """The rate to hold a finished case against: that of all the devices it used."""
-        if not case["flops"] or case["device"] == "meta":
+        if not case["flops"] or not case["dtype"] or case["device"] == "meta":
             return None
         accelerators = [name for name in case["devices"] if name != "cpu"]
         total = 0.0
@@ -48,9 +50,9 @@ class Ceilings:
         return total
 
     @staticmethod
-    def _measure(question: tuple[Any, ...]) -> float | None:
+    def _measure(question: tuple[str, str, dict[str, Any]]) -> float | None:
         try:
             with Worker() as worker:
-                return float(worker.call("probe:matmul_rate", *question, timeout=120))
+                return worker.call(remote.probe.matmul_rate, *question, timeout=120)
         except MeasurementError:  # The case itself stands; its ceiling is missing.
             return None

@@ -11,8 +11,9 @@ from functools import cache
 from typing import Any
 
 from stepbench.errors import InputError, MeasurementError, StepbenchError, whole_number
-from stepbench.processes import machine
+from stepbench.processes import machine, remote
 from stepbench.processes.worker import Worker
+from stepbench.schema import CaseFields
 from stepbench.timing import host
 
 MOST_LOCAL, MOST_WORKERS = 64, 4096
@@ -53,7 +54,7 @@ def _verdict(outcomes: list[dict[str, Any]]) -> None:
         raise error
 
 
-def _local(job: dict[str, Any], size: int) -> dict[str, Any]:
+def _local(job: dict[str, Any], size: int) -> CaseFields:
     found = machine.describe()["devices"]
     kind, _, first = job["device"].partition(":")
     if kind == "cuda" and f"cuda:{int(first or 0) + size - 1}" not in found:
@@ -63,9 +64,11 @@ def _local(job: dict[str, Any], size: int) -> dict[str, Any]:
     # The launcher asks for accelerators, after which a fork could not use them.
     start = "fork" if sys.platform == "linux" and len(found) == 1 else "spawn"
     with tempfile.TemporaryDirectory(prefix="stepbench-") as folder, Worker() as worker:
-        outcomes = worker.call("launcher:local", job, size, folder, start, timeout=job["timeout"])
+        outcomes = worker.call(
+            remote.launcher.local, job, size, folder, start, timeout=job["timeout"]
+        )
     _verdict(outcomes)
-    case: dict[str, Any] = outcomes[0]["case"]
+    case: CaseFields = outcomes[0]["case"]
     if case["device"] == "cpu" and size * case["flags"]["threads"] > host.usable_cores():
         case["notes"].append(f"{size} workers shared {host.usable_cores()} cores")
     return case
@@ -78,7 +81,7 @@ def _store() -> Any:
     return next(dist.rendezvous("env://"))[0]
 
 
-def _joined(job: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
+def _joined(job: dict[str, Any], rank: int, size: int) -> CaseFields:
     prefix = f"stepbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_cases)}"
 
     def exchange(topic: str, value: Any) -> list[Any]:
@@ -97,9 +100,7 @@ def _joined(job: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
     outcome = {"status": "ok"}
     try:
         with Worker() as worker:
-            case: dict[str, Any] = worker.call(
-                "launcher:joined", job, prefix, timeout=job["timeout"]
-            )
+            case = worker.call(remote.launcher.joined, job, prefix, timeout=job["timeout"])
     except MeasurementError as error:
         outcome = {"status": error.status, "reason": error.reason}
         _store().set(f"{prefix}/failed", "1")
@@ -107,7 +108,7 @@ def _joined(job: dict[str, Any], rank: int, size: int) -> dict[str, Any]:
     return case
 
 
-def run(job: dict[str, Any], size: int) -> dict[str, Any]:
+def run(job: dict[str, Any], size: int) -> CaseFields:
     """`job` has the `payload`, its `name` and `device`, `seconds` and `timeout`."""
     launched = torchrun()
     return _joined(job, *launched) if launched else _local(job, size)

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepbench.errors import InputError, StepbenchError, Unsupported
 from stepbench.processes import child
+from stepbench.schema import CaseFields
 from stepbench.timing import case, devices, replicas, sampling
 from stepbench.timing.clock import Clock, Sample, Step
 
@@ -133,7 +134,7 @@ def _join(store: Any, rank: int, size: int, local: int, device: str, timeout: fl
         ) from None
 
 
-def run(store: Any, rank: int, size: int, local: int, job: dict[str, Any]) -> dict[str, Any]:
+def run(store: Any, rank: int, size: int, local: int, job: dict[str, Any]) -> CaseFields:
     """The fields of the whole case, which every rank gets."""
     clock = Lockstep(
         Clock(devices.in_use), _join(store, rank, size, local, job["device"], job["timeout"])
@@ -156,9 +157,17 @@ def run(store: Any, rank: int, size: int, local: int, job: dict[str, Any]) -> di
     def total(name: str) -> Any:
         return None if any(each[name] is None for each in every) else sum(e[name] for e in every)
 
-    kept = ("device", "peak_memory", "sensors")
-    return dict(every[0]) | {
-        "ranks": [{name: each[name] for name in kept} for each in every],
+    first: CaseFields = every[0]
+    return {
+        **first,
+        "ranks": [
+            {
+                "device": each["device"],
+                "peak_memory": each["peak_memory"],
+                "sensors": each["sensors"],
+            }
+            for each in every
+        ],
         "machines": len({host for host, _ in places}),
         "parallel": "DDP" if wrappers else "independent",
         "probe": probe,

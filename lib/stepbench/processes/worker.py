@@ -1,6 +1,7 @@
 """A fresh process that runs calls for us, and whose death costs only those calls."""
 
 import atexit
+import linecache
 import os
 import pickle
 import signal
@@ -8,19 +9,23 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
-from stepbench import text
+from stepbench import progress, text
 from stepbench.errors import Interrupted, MeasurementError, StepbenchError
-from stepbench.processes import server
+from stepbench.processes import remote, server
 from stepbench.timing import host
 
 START_TIMEOUT = 300.0  # importing torch from a cold network file system
 LOG_BYTES = 8000
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
 
 
 class _Server:
@@ -83,8 +88,25 @@ def current_flags() -> dict[str, Any]:
     return flags.read()
 
 
-def _dispatch(name: str, *args: Any) -> Any:
-    return resolve_name(f"stepbench.timing.{name}")(*args)
+def _dispatch(function: Any, *args: Any) -> Any:
+    """Make a call inside the worker. A short name such as "case:totals" is the released form."""
+    if isinstance(function, str):
+        prefix = "" if function.startswith("stepbench.") else "stepbench.timing."
+        function = resolve_name(prefix + function)
+    return function(*args)
+
+
+def _with_source(frames: Sequence[dict[str, Any]]) -> str:
+    """Format a worker's traceback here, since only this process has the text of notebook cells."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    name_cell = getattr(shell.compile, "format_code_name", None) if shell else None
+    summaries = []
+    for frame in frames:
+        linecache.checkcache(frame["filename"])
+        summaries.append(summary := traceback.FrameSummary(**frame))
+        if name_cell and (cell := name_cell(summary.filename)):
+            summary.filename = " ".join(cell)  # "Cell In[3]" in place of a temporary file's name
+    return "".join(traceback.format_list(summaries)).rstrip()
 
 
 class Worker:
@@ -114,19 +136,23 @@ class Worker:
                     '`python -c "import torch, torchvision"` works in this environment'
                 )
             state = os.getcwd(), sys.path, sys.argv, dict(os.environ), current_flags()
-            self.call("child:adopt", *state, timeout=START_TIMEOUT)
+            self.call(remote.child.adopt, *state, timeout=START_TIMEOUT)
         except BaseException:
             self.close()
             raise
 
-    def call(self, name: str, *args: Any, timeout: float) -> Any:
-        """Call `module:function` of this package in the worker. Failures raise MeasurementError.
+    @overload
+    def call(self, function: Callable[[*Args], Result], *args: *Args, timeout: float) -> Result: ...
+    @overload
+    def call(self, function: str, *args: Any, timeout: float) -> Any: ...
+    def call(self, function: Any, *args: Any, timeout: float) -> Any:  # type: ignore[misc]
+        """Return `function(*args)`, computed in the worker. A failure raises MeasurementError.
 
-        The function goes by name so that the client need not import torch.
+        Take the function from `remote`, so that this process need not import torch.
         """
         deadline = time.monotonic() + timeout
         try:
-            self._calls.send_bytes(pickle.dumps((_dispatch, (name, *args))))
+            self._calls.send_bytes(pickle.dumps((_dispatch, (function, *args))))
             sources: list[Any] = [self._calls, self._life, self._log]
             while True:
                 ready = wait(sources, min(3600, max(0, deadline - time.monotonic())))
@@ -141,7 +167,7 @@ class Worker:
                         "timeout",
                         f"not finished after {timeout:g} s; raise the timeout if it is only slow",
                     )
-            status, answer, where = self._calls.recv()
+            status, answer, frames = self._calls.recv()
         except (EOFError, ConnectionError):
             death = self._death()
             death.died = True
@@ -151,8 +177,8 @@ class Worker:
         if status == "ok":
             return answer
         error = MeasurementError(status, answer)
-        if where:
-            error.add_note(where.rstrip())
+        if frames:
+            error.add_note(_with_source(frames))
         raise error
 
     @contextmanager
@@ -197,7 +223,7 @@ class Worker:
         for end in (self._calls, self._life, self._log):
             end.close()
         if self._output:
-            print(self._output.decode(errors="replace").rstrip(), file=sys.stderr)
+            progress.note(self._output.decode(errors="replace").rstrip())
             self._output = b""
 
     def __enter__(self) -> Self:

@@ -4,14 +4,13 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import tomllib
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from stepbench import places
+from stepbench import places, progress
 from stepbench.errors import InputError, StepbenchError, whole_number
 from stepbench.results import loading, record, store
 from stepbench.results.foreign.sheets import read_text
@@ -104,7 +103,7 @@ def fetch(root: Path, listed: Path | None = None) -> list[str]:
         for name, source in wanted.items():
             try:
                 if not (root / name).exists():
-                    print(f"{name}: fetching {source['url']}", file=sys.stderr, flush=True)
+                    progress.note(f"{name}: fetching {source['url']}")
                     _clone(source["url"], source["commit"], root / name)
                 elif (
                     host.output_of("git", "rev-parse", "HEAD", cwd=root / name) != source["commit"]

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Any
 
+from stepbench.schema import Evidence, Round
 from stepbench.timing import loops, stats
 
-Details = Mapping[str, Any]  # a comparison's record
+Details = Evidence | Mapping[str, Any]  # a comparison's record, or that of an earlier release
 Pair = tuple[str, str]  # the baseline's name and a candidate's
 
 
@@ -64,7 +65,7 @@ def widened(found: Change, ratios: Sequence[float], threshold: float) -> Change:
     return replace(found, interval=interval, verdict=verdict(found.ratio, interval, threshold))
 
 
-def step_times(round_: Mapping[str, Any], names: Pair, together: bool) -> tuple[float, float]:
+def step_times(round_: Round, names: Pair, together: bool) -> tuple[float, float]:
     """Each side's time for an even step. Neighbouring bursts met the same noise, and pair up."""
     ours, theirs = ([median(burst) for burst in round_[name]["bursts"]] for name in names)
     if not together:
@@ -79,7 +80,7 @@ def round_times(details: Details, names: Pair) -> list[tuple[float, float]]:
     if details.get("even", True):  # Format 1 took every step to be.
         return [step_times(each, names, details["together"]) for each in details["rounds"]]
 
-    def mean(round_: Mapping[str, Any], name: str) -> float:
+    def mean(round_: Round, name: str) -> float:
         return loops.mean(loops.times_of(round_[name]), details["periods"][name])
 
     return [(mean(each, names[0]), mean(each, names[1])) for each in details["rounds"]]

@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
-from stepbench.experiments.measuring import cautions, derived, loop_time
 from stepbench.results import catalogue, record
+from stepbench.results.case_stats import cautions, derived, loop_time
+from stepbench.schema import CaseRecord
 from stepbench.timing import stats
 
 # A parameter with one of these names fills that column.
@@ -90,7 +91,9 @@ def with_rate_interval(frame: pd.DataFrame, rate: str) -> pd.DataFrame:
     return frame.assign(low=work / slow, high=work / quick)
 
 
-def row(case: record.Record, path: Path | None) -> dict[str, Any]:
+def row(stored: CaseRecord | record.Record, path: Path | None) -> dict[str, Any]:
+    """The table row of a case's record. `path` is its file, if it was stored."""
+    case = cast(CaseRecord, stored)
     copied = ("workload", "device", "device_name", "status", "reason", "measured_at", "load")
     cells: dict[str, Any] = {name: case.get(name) for name in copied}
     versions, copies = case["environment"].get("versions", {}), case["workload"] in COPYING

@@ -7,11 +7,12 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from stepbench import text
 from stepbench.errors import InputError
-from stepbench.experiments.measuring import derived
+from stepbench.results.case_stats import derived
+from stepbench.schema import CaseRecord
 
 FORMAT = 1
 KEPT_FORMAT = 2  # of comparisons and series, which the first release would misread
@@ -20,7 +21,7 @@ FAILED = ".failed"  # in place of .json, for a failure that is stored beside a g
 STATUSES = ("ok", "oom", "timeout", "unsupported", "error")
 MOST_BYTES = 64 * 2**20
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # a record of any kind; `stepbench.schema` has the type of each
 
 NUMBER = (int, float)
 REQUIRED: dict[str, Any] = {"workload": str, "params": dict, "status": str, "environment": dict}
@@ -88,11 +89,12 @@ def read_json(path: Path, newest: int = FORMAT) -> Record:
     return content
 
 
-def read(path: Path) -> Record:
+def read(path: Path) -> CaseRecord:
+    """Read a case, and raise Damaged if a field is missing or of the wrong type."""
     record = read_json(path)
     if fault := _fault(record):
         raise Damaged(f"{path} is damaged: {fault}")
-    return record
+    return cast(CaseRecord, record)
 
 
 def read_kept(path: Path) -> Record:
@@ -105,7 +107,7 @@ def read_kept(path: Path) -> Record:
 
 def read_any(path: Path) -> Record:
     """A record of the kind that its folder holds."""
-    return read(path) if path.parent.name == "results" else read_kept(path)
+    return dict(read(path)) if path.parent.name == "results" else read_kept(path)
 
 
 def checksum(record: Mapping[str, Any]) -> str:
@@ -141,7 +143,7 @@ def _fault(record: Mapping[str, Any]) -> str | None:
         if not _numbers((record.get("phases") or {}).values()):
             return "its phases are not all numbers"
         try:
-            derived(record)
+            derived(cast(CaseRecord, record))
         except (KeyError, TypeError, AttributeError, ArithmeticError, ValueError):
             return "its ranks, probe or sensors are incomplete"
     return None

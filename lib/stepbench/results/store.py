@@ -3,12 +3,12 @@
 import fcntl
 import json
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from stepbench import progress
 from stepbench.errors import InputError, StepbenchError
 from stepbench.results import record
 from stepbench.timing import host
@@ -80,7 +80,7 @@ def locked(folder: Path, name: str = "measure") -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print(f"Waiting for another run into {folder} to finish.", file=sys.stderr, flush=True)
+            progress.note(f"Waiting for another run into {folder} to finish.")
             fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError:  # Some cluster file systems have no locks. Writes are atomic all the same.
             pass

@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -17,6 +17,7 @@ from stepbench import names
 from stepbench.errors import InputError, StepbenchError
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
+from stepbench.schema import CaseFields, SeriesFields, SeriesStep, Survey
 from stepbench.timing import census, devices, flags, loops, memory, replicas, sampling, sensors
 from stepbench.timing.clock import Clock, Step
 
@@ -44,7 +45,7 @@ def is_finite(result: Any) -> bool | None:
     return all(checks) if checks else None
 
 
-def check_took_effect(params: Mapping[str, Any], ran: Mapping[str, Any]) -> None:
+def check_took_effect(params: Mapping[str, Any], ran: Survey) -> None:
     """A case that is labelled with a precision or a device must have run in it."""
     precision = str(params.get("precision")).lower().removeprefix("torch.")
     precision = names.ALIASES.get(precision, precision)
@@ -72,7 +73,7 @@ def check_took_effect(params: Mapping[str, Any], ran: Mapping[str, Any]) -> None
             )
 
 
-def survey(step: Step, clock: Clock) -> dict[str, Any]:
+def survey(step: Step, clock: Clock) -> Survey:
     """Count one more step, and make sure that the clock waited for every device it used."""
     ran: dict[str, Any]
     try:
@@ -94,10 +95,10 @@ def survey(step: Step, clock: Clock) -> dict[str, Any]:
     device, in_force = ran["devices"][0], flags.read()
     allowed = in_force["tf32_matmul"] or (in_force["tf32_conv"] and ran["convolves"])
     tf32 = bool(allowed) and "float32" in ran["dtypes"] and devices.has_tf32(torch.device(device))
-    return ran | {"device": device, "flags": in_force, "tf32": tf32}
+    return cast(Survey, ran | {"device": device, "flags": in_force, "tf32": tf32})
 
 
-def run(payload: bytes, seconds: float) -> dict[str, Any]:
+def run(payload: bytes, seconds: float) -> CaseFields:
     return observe(payload, seconds, Clock(devices.in_use))[0]
 
 
@@ -124,8 +125,8 @@ def _flops_of(step: Step) -> int | None:
     return None if counts["uncounted"] else counts["flops"] or 0
 
 
-def recount(payload: bytes, covers: list[int], period: int, budget: int) -> dict[str, Any]:
-    """The FLOPs of the steps that were timed, from a new build with the same seed.
+def recount(payload: bytes, covers: list[int], period: int, budget: int) -> tuple[int | None, bool]:
+    """The mean FLOPs of the timed steps and whether they vary, from a new build with one seed.
 
     Counting is slow, so of more than `budget` steps it takes whole periods at random.
     """
@@ -139,10 +140,10 @@ def recount(payload: bytes, covers: list[int], period: int, budget: int) -> dict
             counts.append(_flops_of(step))
         else:
             step()
-    return {"flops": round(_typical(counts, 1) or 0) or None, "flops_vary": len(set(counts)) > 1}
+    return round(_typical(counts, 1) or 0) or None, len(set(counts)) > 1
 
 
-def observe(payload: bytes, seconds: float, clock: Clock) -> tuple[dict[str, Any], Step]:
+def observe(payload: bytes, seconds: float, clock: Clock) -> tuple[CaseFields, Step]:
     """The case's fields, and its step, still warm."""
     gc.unfreeze()  # A full collection must cost what it does in a script, which visits torch too.
     load, peak, seen = os.getloadavg()[0], memory.Peak(), list[Any]()
@@ -168,7 +169,7 @@ def observe(payload: bytes, seconds: float, clock: Clock) -> tuple[dict[str, Any
 
     with replicas.apart():
         ran = survey(step, clock)
-        flops = [ran["flops"] or 0]
+        flops: list[int | None] = [ran["flops"] or 0]
         # A few more show whether shapes vary. Every rank finds the same number.
         more = min(4, int(seconds / 4 / median(timed["samples"])))
         with suppress(Exception):  # The loop may have run out of data. Its times stand.
@@ -178,7 +179,7 @@ def observe(payload: bytes, seconds: float, clock: Clock) -> tuple[dict[str, Any
     peak_memory, memory_kind = max(cards, default=peaks.get(ran["device"], (None, None)))
     return {
         **timed,
-        **ran,
+        **ran,  # type: ignore[typeddict-item]  # After **, mypy asks for the optional keys too.
         "flops": round(_typical(flops, 1) or 0) or None,
         "flops_vary": False if uniform else len(set(flops)) > 1 or None,
         "build_s": build_s,
@@ -218,9 +219,9 @@ def _storable(value: Any) -> Any:
     return float(value) if math.isfinite(value) else None
 
 
-def follow(payload: bytes, steps: int, wait: bool) -> dict[str, Any]:
+def follow(payload: bytes, steps: int, wait: bool) -> SeriesFields:
     """Time each of the first `steps` steps, with no warm-up, and keep the numbers it returns."""
-    clock, taken = Clock(devices.in_use), []
+    clock, taken = Clock(devices.in_use), list[SeriesStep]()
     build, params, _ = unpack(payload)
     clock.warm(lambda: build_step(build, params))
     step = clock.result
@@ -228,5 +229,5 @@ def follow(payload: bytes, steps: int, wait: bool) -> dict[str, Any]:
         sample = clock.sample(step) if wait else clock.unsynchronised(step)
         returned = clock.result if isinstance(clock.result, dict) else {}
         values = {name: _storable(value) for name, value in returned.items()}
-        taken.append({**sample._asdict(), "values": values})
+        taken.append({"seconds": sample.seconds, "phases": sample.phases, "values": values})
     return {"steps": taken}

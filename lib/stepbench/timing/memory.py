@@ -62,8 +62,8 @@ class Peak:
                 peaks[accelerator.name] = peak, "allocated tensors"
         return peaks
 
-    def footprint(self) -> dict[str, dict[str, float]]:
-        """For each device, the bytes this process `needs`, and the `room` there is without it."""
+    def footprint(self) -> tuple[dict[str, float], dict[str, float]]:
+        """For each device, the bytes that this process needs, and the bytes free without it."""
         needs: dict[str, float] = {name: peak for name, (peak, _) in self.read().items()}
         room = {"cpu": self.host_room}
         for accelerator in devices.in_use():
@@ -74,4 +74,4 @@ class Peak:
                 needs[name] = backend.max_memory_reserved(accelerator.device)
                 free = backend.mem_get_info(accelerator.device)[0]
                 room[name] = free + backend.memory_reserved(accelerator.device)
-        return {"needs": needs, "room": room}
+        return needs, room

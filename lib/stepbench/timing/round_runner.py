@@ -15,6 +15,7 @@ from torch import Tensor
 from stepbench.checking import tracing
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
+from stepbench.schema import SideRound
 from stepbench.timing import case, devices, host, loops, memory, sampling
 from stepbench.timing.clock import Clock, Sample
 
@@ -99,12 +100,12 @@ def _works_in_background() -> bool:
     return bool(busy or multiprocessing.active_children())
 
 
-def finish(device: str, period: int | None) -> dict[str, Any]:
+def finish(device: str, period: int | None) -> SideRound:
     """The phases are those of the whole loop, which has that `period`, or of a typical step."""
     peak_memory, memory_kind = _side.peak.read().get(device, (None, None))
     clock, samples = _side.clock, _side.samples
     values = [value.values for value in tracing.returned(clock.result).values()]
-    found: dict[str, Any] = {"stalls": loops.stall_share(_side.every)} if period is None else {}
+    found: SideRound = {"stalls": loops.stall_share(_side.every)} if period is None else {}
     if clock.stalls:  # Its free steps show no phases, and no period either.
         count = max(3, min(len(samples), loops.REACH // 2))
         samples = [clock.sample(_side.step) for _ in range(count)]

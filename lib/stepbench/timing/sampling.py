@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from statistics import fmean, median
-from typing import Any
 
+from stepbench.schema import Timings
 from stepbench.timing import loops, stats
 from stepbench.timing.clock import Clock, Sample, Step
 
@@ -99,7 +99,7 @@ def median_phases(samples: Sequence[Sample], total: float) -> dict[str, float]:
     return dict.fromkeys(mean_phases(samples, total), 0.0) | middle
 
 
-def collect(clock: Clock, step: Step, seconds: float, done: int = 0) -> dict[str, Any]:
+def collect(clock: Clock, step: Step, seconds: float, done: int = 0) -> Timings:
     """The samples and phases of a warm step that has run `done` times, as fields of a record."""
     samples = take(clock, step, seconds)
     discarded: list[Sample] = []

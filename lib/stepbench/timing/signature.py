@@ -84,7 +84,7 @@ def take(payload: bytes, seconds: float, reach: int | None) -> dict[str, Any]:
     clock.warm(step)
     found = {"returned": _size(clock.result), "counts": {}, "times": []}
     if reach != 1:
-        ran = case.survey(step, clock)
+        ran = dict(case.survey(step, clock))
         found["counts"] = {name: ran[name] for name in COUNTS}
     found["files"] = files.digest()
     times: list[float] = []

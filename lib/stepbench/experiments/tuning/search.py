@@ -17,12 +17,13 @@ from stepbench import names, text
 from stepbench.checking.checker import Checker
 from stepbench.errors import InputError, MeasurementError, choose, duration
 from stepbench.experiments import comparing, rounds
-from stepbench.experiments.sweeping import progress_bar
 from stepbench.experiments.tuning import changes
 from stepbench.experiments.tuning.changes import Change
 from stepbench.experiments.tuning.outcome import Tuning
+from stepbench.processes import remote
 from stepbench.processes.packing import pack
-from stepbench.processes.worker import Worker, start_server
+from stepbench.processes.worker import Args, Result, Worker, start_server
+from stepbench.progress import progress_bar
 from stepbench.results.comparison import Comparison
 from stepbench.results.estimates import round_times
 from stepbench.timing import loops
@@ -67,11 +68,11 @@ class Bench:
     def left(self) -> float:
         return self.end - time.monotonic()
 
-    def _call(self, side: str, *request: Any) -> Any:
+    def _call(self, side: str, function: Callable[[*Args], Result], *args: *Args) -> Result:
         # Only the baseline's trace can show that the budget is too small, and by how much.
         least = 60 if side == "before" else 1
         with Worker() as worker:
-            return worker.call(*request, timeout=max(least, round(self.left())))
+            return worker.call(function, *args, timeout=max(least, round(self.left())))
 
     def _visit(self, step_s: float) -> float:
         """About how long one side takes in a round or a check: a build, and four or five steps."""
@@ -90,11 +91,11 @@ class Bench:
     def screen(self, recipe: list[Change], change: Change, seconds: float) -> Screened:
         trial, until = changes.added(recipe, change), time.monotonic() + seconds
         payloads = {"before": pack(self.build(recipe), {}), "after": pack(self.build(trial), {})}
-        sides = {name: self.facts | {"step_s": self.step_s} for name in payloads}
+        sides: rounds.Sides = {name: {**self.facts, "step_s": self.step_s} for name in payloads}
         limit = max(1, round(self.left() - self.confirming_s()))
         if change.compiles:
             with Worker() as worker:
-                cold = worker.call("case:totals", payloads["after"], 3, timeout=limit)
+                cold = worker.call(remote.case.totals, payloads["after"], 3, timeout=limit)
             self.compiling_s[change.name] = max(0, sum(cold) - self.facts["first_step_s"])
         timing = rounds.Trial(payloads, sides, min(seconds / 8, comparing.SECONDS), limit)
         # Once slow steps have proved even, only the confirmation pays for passes again.
@@ -225,7 +226,7 @@ def tune(
     parts, device = user_model.parts_of(model, example, **options), user_model.home(model, device)
     with Worker() as worker:
         payload = pack(partial(changes.facts, parts, mode, device), {})
-        found = worker.call("case:value", payload, timeout=max(60, budget))
+        found = worker.call(remote.case.value, payload, timeout=max(60, budget))
     with tempfile.TemporaryDirectory(prefix="stepbench-") as folder:
         # An earlier compilation's cache would hide what compiling costs.
         caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), folder)
