@@ -4,12 +4,14 @@ Functions from a notebook or a script travel whole. Importable modules are impor
 """
 
 import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import PathFinder
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -40,6 +42,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # torch.backends.cudnn and its like are of subclasses of module, which cloudpickle refuses.
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             return import_module, (value.__name__,)
+        if type(value) is CodeType:  # cloudpickle drops the file name, which tracebacks need.
+            with suppress(ValueError):
+                return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 

@@ -1,0 +1,68 @@
+"""What a notebook's user sees, in a real kernel."""
+
+import os
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from stepbench.progress import MEASURE
+from stepbench.report import execution
+
+pytestmark = pytest.mark.slow
+
+MEASURING = """
+import stepbench as sb
+
+def build(n=1):
+    print("building")
+    return lambda: n
+
+for _ in range(2):
+    sb.sweep(build, {"n": [1]}, "run", seconds=0.01)
+sb.compare(build, build, 0.05, steps=10);
+"""
+BROKEN = """
+import stepbench as sb
+
+def broken(n=0):
+    def step():
+        return 1 / n  # the faulty line
+    return step
+"""
+
+
+def outputs(cells, folder, monkeypatch, measure=None):
+    """Each cell's outputs. `measure` is the value of the variable that a report sets."""
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    with execution.kernel_environment(False) as variables:
+        for name, value in (variables | {MEASURE: measure or ""}).items():
+            monkeypatch.setenv(name, value)
+        if measure is None:
+            del os.environ[MEASURE]
+        client = NotebookClient(notebook, kernel_name=execution.KERNEL, allow_errors=True)
+        client.execute(cwd=str(folder))
+    return [cell.outputs for cell in notebook.cells]
+
+
+@pytest.mark.parametrize(("measure", "stream"), [(None, "stdout"), ("1", "stderr"), ("", "stderr")])
+def test_progress_goes_to_stderr_only_in_a_report(measure, stream, tmp_path, monkeypatch):
+    (shown,) = outputs([MEASURING], tmp_path, monkeypatch, measure)
+    assert {output.get("name") for output in shown} == {stream}
+    text = "".join(output.text for output in shown)
+    for words in ("build: 1/1", "compare: ", "reusing 1 stored case", "building"):
+        assert words in text
+
+
+def test_an_error_in_a_cells_step_shows_its_source_line(tmp_path, monkeypatch):
+    calls = [
+        "sb.measure(broken, 0.01)",
+        "sb.compare(lambda: broken(1), broken, 0.01)",
+        "sb.profile(broken)",
+        "sb.sweep(broken, {'n': [0, 0.0]}, seconds=0.01);",
+    ]
+    _, *shown = outputs([BROKEN, *calls], tmp_path, monkeypatch)
+    for cell in shown:
+        text = "".join(output.get("text") or "\n".join(output.traceback) for output in cell)
+        assert "ZeroDivisionError" in text and 'In[1]", line 5, in step' in text
+        assert text.count("return 1 / n  # the faulty line") == 1
