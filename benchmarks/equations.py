@@ -18,7 +18,7 @@ from stepbench import text
 from stepbench.workloads.ode import solve, training
 from stepbench.workloads.ode.problems import PROBLEMS, Problem
 
-AIM, PATIENCE = 1e-5, 30  # The peer is stopped after so many seconds, and counts as done.
+AIM, TIMEOUT_S = 1e-5, 30  # The peer is stopped after so many seconds, and counts as done.
 
 
 def system(rates, u0, end) -> Problem:
@@ -99,7 +99,7 @@ def theirs(name: str, seed: int) -> tuple[float, float]:
         n_batches_valid=0,
     )
     seconds, error, (times, truth) = time.perf_counter() - start, math.inf, problem.truth()
-    while not error <= AIM and seconds < PATIENCE:
+    while not error <= AIM and seconds < TIMEOUT_S:
         start = time.perf_counter()
         solver.run_train_epoch()
         seconds += time.perf_counter() - start

@@ -93,7 +93,7 @@ SMALL = {"model": "resnet18", "batch": 8, "size": 64}
 
 
 def test_doctor_finds_nothing_wrong():
-    assert [str(line) for line in doctor.examine() if not line.sound] == []
+    assert [str(line) for line in doctor.examine() if not line.ok] == []
 
 
 @cuda

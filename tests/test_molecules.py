@@ -185,7 +185,7 @@ def test_a_subset_of_a_huge_file_is_seeded_spread_and_cheap(tmp_path, monkeypatc
     assert len(set(data.energies)) == 200
     assert 70 < (data.energies > 1e6).sum() < 130
     assert_array_equal(read_molecules(tmp_path / "a.h5", limit=200).energies, data.energies)
-    monkeypatch.setattr(molecules, "MOST_SLOTS", 10**8)
+    monkeypatch.setattr(molecules, "MAX_SLOTS", 10**8)
     with pytest.raises(sb.InputError, match="limit="):
         read_molecules(tmp_path / "a.h5")
 

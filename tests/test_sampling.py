@@ -41,7 +41,7 @@ def test_a_steady_step_stops_early_and_a_noisy_one_spends_the_budget():
     assert [sample.seconds for sample in noisy] == approx(noise[: len(noisy)])
 
 
-@pytest.mark.parametrize(("each", "n"), [(10, 5), (1e-6, sampling.MOST_SAMPLES)])
+@pytest.mark.parametrize(("each", "n"), [(10, 5), (1e-6, sampling.MAX_SAMPLES)])
 def test_the_number_of_samples_is_bounded(each, n):
     assert len(sampling.take(*scripted(itertools.repeat(each)), seconds=1)) == n
 

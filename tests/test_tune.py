@@ -157,7 +157,7 @@ def test_screening(gains, settled, promising):
 
 @pytest.mark.slow
 def test_the_command_prints_one_object(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(search, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(search, "MAX_ROUNDS", 1)
     monkeypatch.setattr(search.comparing, "SECONDS", 0.5)
     (tmp_path / "net.py").write_text("import torch\nbuild = lambda: torch.nn.Conv2d(1, 2, 3)")
     assert main(["tune", f"{tmp_path}/net.py:build", "--input=1,8,8", "--json"]) == 0

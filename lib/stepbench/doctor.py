@@ -18,19 +18,19 @@ from stepbench.report import tables
 from stepbench.timing import host
 from stepbench.workloads import checks
 
-COPIED = 2**28  # bytes; more than most caches hold
-PATIENCE = 180
-HIDING = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+COPY_BYTES = 2**28  # bytes; more than most caches hold
+TIMEOUT_S = 180
+VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
 
 
 class Line(NamedTuple):
     label: str
     words: str
-    sound: bool = True
+    ok: bool = True
 
     def __str__(self) -> str:
-        return f"{self.label:<18}{'' if self.sound else 'FAILED: '}{self.words}"
+        return f"{self.label:<18}{'' if self.ok else 'FAILED: '}{self.words}"
 
 
 def _signs_of_a_gpu() -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _signs_of_a_gpu() -> dict[str, Any]:
         ),
         "nodes": bool(glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/dxg")),
         "kfd": os.access("/dev/kfd", os.R_OK | os.W_OK) if os.path.exists("/dev/kfd") else None,
-        "hidden": {name: os.environ[name] for name in HIDING if name in os.environ},
+        "hidden": {name: os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ},
     }
 
 
@@ -84,14 +84,15 @@ def clock_check(found: Measurement) -> Line:
         f"phases by {found.details['phase_clock']} cover {share:.1%} of the wall time, and 3x the "
         f"work takes {text.ratio(ratio)} as long"
     )
-    words += ", but they outlast it" * found.details["overrun"]
+    if found.details["overrun"]:
+        words += ", but they outlast it"
     return Line("clock", words, share > 0.9 and 2 < ratio < 4.5 and not found.details["overrun"])
 
 
 def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
     def measure(build: Build, seconds: float, **params: Any) -> Measurement:
         given = resolve(build, params | {"device": device})
-        return as_measurement(run_case(build, given, 1, seconds, PATIENCE, ceilings))
+        return as_measurement(run_case(build, given, 1, seconds, TIMEOUT_S, ceilings))
 
     def precision(name: str) -> Iterator[Line]:
         details = measure(checks.layers, 0.01, precision=name).details
@@ -99,7 +100,7 @@ def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
         yield Line(name, rate if details["finite"] else "NaN", bool(details["finite"]))
 
     def bandwidth() -> Iterator[Line]:
-        rate = 2 * COPIED / measure(checks.copy, 0.3, size=COPIED).median
+        rate = 2 * COPY_BYTES / measure(checks.copy, 0.3, size=COPY_BYTES).median
         yield Line("bandwidth", f"{text.digits(rate / 1e9)} GB/s, read and written in a copy")
 
     def clock() -> Iterator[Line]:
@@ -121,7 +122,7 @@ def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
 
     def kernel(label: str, build: Build) -> Iterator[Line]:
         with Worker() as worker:
-            worker.call(remote.case.totals, pack(build, {"device": device}), 1, timeout=PATIENCE)
+            worker.call(remote.case.totals, pack(build, {"device": device}), 1, timeout=TIMEOUT_S)
         yield Line(label, "agrees with the reference")
 
     probes = {name: precision(name) for name in names.PRECISIONS}
@@ -141,7 +142,7 @@ def examine() -> Iterator[Line]:
     yield from (Line(label, str(words)) for label, words in tables.machine(found).to_numpy())
     if list(found["devices"]) == ["cpu"]:
         with Worker() as worker:
-            built = worker.call(remote.probe.cuda_trouble, timeout=PATIENCE)
+            built = worker.call(remote.probe.cuda_trouble, timeout=TIMEOUT_S)
         yield Line("no GPU", why_no_gpu(_signs_of_a_gpu() | built))
     kinds = {card["name"]: device for device, card in reversed(found["devices"].items())}
     for name, device in reversed(kinds.items()):

@@ -26,9 +26,9 @@ LEVELS = {  # from the highest precision to the lowest
     "float16": Level("fp16", 2e-2, 2e-2, 2**-10),
     "bfloat16": Level("bf16", 5e-2, 3e-2, 2**-8),
 }
-ROOM = 4  # A difference may be this many times what rounding does to the baseline itself.
-DRAWS = (1, -1, 1.5, -1.5)  # multiples of the jitter, tried while a difference stands
-CHAOS = 0.4  # Quantities this far apart do not agree, even if rounding explains it.
+NOISE_FACTOR = 4  # A difference may be this many times what rounding does to the baseline itself.
+JITTER_FACTORS = (1, -1, 1.5, -1.5)  # multiples of the jitter, tried while a difference stands
+MAX_GAP = 0.4  # Quantities this far apart do not agree, even if rounding explains it.
 ORDER = (RETURNS, UPDATES, GRADIENTS, AVERAGES, BUFFERS)
 
 
@@ -142,16 +142,18 @@ class _Limits:
 
     def of(self, gap: Gap) -> np.ndarray:
         """The limits of the error and of the size, at each step."""
-        error, size = np.maximum(self.allowed(gap), ROOM * self._own(gap))
+        error, size = np.maximum(self.allowed(gap), NOISE_FACTOR * self._own(gap))
         # The noise in size can be near zero by chance; the noise in the error is steadier.
-        return np.array([error, np.maximum(size, error / (1 if gap.quantity == RETURNS else ROOM))])
+        return np.array(
+            [error, np.maximum(size, error / (1 if gap.quantity == RETURNS else NOISE_FACTOR))]
+        )
 
     def _is_tiny(self, gap: Gap) -> bool:
         return gap.share < 16 * self.level.jitter
 
     def is_rounding(self, gap: Gap) -> bool:
         """Whether it is tiny on both sides, and in the baseline mostly rounding: a true zero."""
-        noisy = self._own(gap)[0].max() > max(0.7, ROOM * self.usual)
+        noisy = self._own(gap)[0].max() > max(0.7, NOISE_FACTOR * self.usual)
         return self._is_tiny(gap) and (gap.zero or noisy)
 
     def excess(self, gap: Gap) -> np.ndarray:
@@ -161,9 +163,9 @@ class _Limits:
     def is_hidden(self, gap: Gap) -> bool:
         """Whether it is too far off to agree, though rounding explains that."""
         typical = np.median(gap.error[gap.error > 0]) if gap.error.any() else 0.0
-        if self._is_tiny(gap) and self.usual < CHAOS / 2 and typical < 1.5 * self._own(gap).max():
+        if self._is_tiny(gap) and self.usual < MAX_GAP / 2 and typical < 1.5 * self._own(gap).max():
             return False  # a sum that nearly cancels, among gradients that do reproduce
-        return bool(typical > max(CHAOS, self.allowed(gap))) and not self.is_rounding(gap)
+        return bool(typical > max(MAX_GAP, self.allowed(gap))) and not self.is_rounding(gap)
 
 
 def share(value: float) -> str:
@@ -280,10 +282,16 @@ def judge(
     def exceeding() -> list[Gap]:
         return [gap for gap in found if limits.excess(gap).max() > 1]
 
-    for number, factor in enumerate(() if tolerance else DRAWS):
+    for number, factor in enumerate(() if tolerance else JITTER_FACTORS):
         worst = max((limits.excess(gap).max() for gap in exceeding()), default=0)
         # Two opposite draws flip every ReLU that is near its kink. More only refine the limits.
-        enough = 1 if any(gap.spacing for gap in exceeding()) else 2 if worst > 3 else len(DRAWS)
+        enough = (
+            1
+            if any(gap.spacing for gap in exceeding())
+            else 2
+            if worst > 3
+            else len(JITTER_FACTORS)
+        )
         if not worst or number >= enough:
             break
         if again := disturbed(0, factor * limits.level.jitter):

@@ -7,7 +7,7 @@ import numpy as np
 from stepbench.checking.traces import Copy, Tracked, epsilon
 
 MIN_ELEMENTS = 8  # Fewer could lie on a parameter's path by chance.
-GLANCE = 64  # elements that are looked at to find a tensor's parameter
+MATCHED_ELEMENTS = 64  # elements that are looked at to find a tensor's parameter
 
 
 class Paths:
@@ -19,7 +19,7 @@ class Paths:
             self.by_shape[parameter.shape].append(parameter)
         self.ranges = {}
         for shape, group in self.by_shape.items():
-            paths = np.array([[values[:GLANCE] for values in p.values] for p in group])
+            paths = np.array([[values[:MATCHED_ELEMENTS] for values in p.values] for p in group])
             self.ranges[shape] = paths.min(1), paths.max(1)
 
     def attach(self, shape: tuple[int, ...], dtype: str, values: np.ndarray, alone: bool) -> bool:
@@ -31,8 +31,10 @@ class Paths:
         if not group or group[0].values[0].shape != values.shape:
             return False
         rounding = epsilon(dtype, *(p.dtype for p in group)) * abs(values)
-        (low, high), slack = self.ranges[shape], len(group[0].values) * rounding[:GLANCE]
-        inside = (low - slack <= values[:GLANCE]) & (values[:GLANCE] <= high + slack)
+        (low, high), slack = self.ranges[shape], len(group[0].values) * rounding[:MATCHED_ELEMENTS]
+        inside = (low - slack <= values[:MATCHED_ELEMENTS]) & (
+            values[:MATCHED_ELEMENTS] <= high + slack
+        )
         followed = [p for p, share in zip(group, inside.mean(1), strict=True) if share >= 0.9]
         if alone:
             followed = [p for p in followed if values.size >= MIN_ELEMENTS and p.values[0].any()]

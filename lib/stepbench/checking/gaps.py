@@ -15,7 +15,7 @@ RETURNS, GRADIENTS, UPDATES = "returned values", "gradients", "parameter updates
 AVERAGES, BUFFERS = "weight averages", "buffers"
 STATISTICS = ("running_mean", "running_var")
 MIN_FILL = 20  # A value that masks out others is at least this large.
-ZERO = 256  # A gradient within this many roundings of its neighbours may be a true zero.
+ZERO_ROUNDINGS = 256  # A gradient within this many roundings of its neighbours may be a true zero.
 
 Pairs = list[tuple[Tracked, Tracked]]
 
@@ -111,7 +111,12 @@ def _among(
     for index, (tensor, a, b, rounding, count) in enumerate(rows):
         # Sizes span decades in a deep network, so only the neighbours say what is tiny.
         largest = max(ours for ours, _ in sizes[max(0, index - 2) : index + 3])
-        zero = ZERO * min(epsilon(tensor.dtype), epsilon("float32")) * largest * math.sqrt(count)
+        zero = (
+            ZERO_ROUNDINGS
+            * min(epsilon(tensor.dtype), epsilon("float32"))
+            * largest
+            * math.sqrt(count)
+        )
         error, apart = _apart(a, b, rounding + zero, pooled=quantity == GRADIENTS)
         share = max(sizes[index]) / largest if largest else 1.0
         is_zero = bool(a.any() and _norms(a).max() < zero)

@@ -11,12 +11,12 @@ def _doctor(args: argparse.Namespace) -> int:
     from stepbench import doctor
 
     print("```", flush=True)
-    sound = True
+    ok = True
     for line in doctor.examine():
         print(line, flush=True)
-        sound &= line.sound
+        ok &= line.ok
     print("```")
-    return int(not sound)
+    return int(not ok)
 
 
 def _given(args: argparse.Namespace, *more: str) -> dict[str, Any]:

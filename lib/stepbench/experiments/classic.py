@@ -45,7 +45,8 @@ def _system_info(device: str, started: str) -> str:
     found = machine.describe()
     versions = found["versions"]
     system, release = found["system"].split()[:2]
-    release += "-microsoft" * ("WSL" in found["system"])
+    if "WSL" in found["system"]:
+        release += "-microsoft"
     lines = [
         f"benchmark start : {started}",
         "system_configs\n",
@@ -137,7 +138,8 @@ def run(
                         taken = worker.call(remote.case.totals, payload, steps, timeout=timeout)
                 except MeasurementError as error:
                     kept = path.exists() and model in files.samples(path)
-                    bar.write(f"{case}: {error}" + "; its earlier times stay" * kept, sys.stderr)
+                    remark = "; its earlier times stay" if kept else ""
+                    bar.write(f"{case}: {error}{remark}", sys.stderr)
                     failures.append(error)
                     continue
                 times = [1000 * seconds for seconds in taken[protocol.warm_up :]]

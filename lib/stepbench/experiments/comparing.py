@@ -18,7 +18,7 @@ from stepbench.schema import ComparisonFields
 
 SECONDS = 10.0
 THRESHOLD = 0.02
-MOST_CANDIDATES = 32
+MAX_CANDIDATES = 32
 
 Candidates = Mapping[str, Build] | Sequence[Build]
 
@@ -39,8 +39,8 @@ def name_sides(
         others = {f"candidate {number}": build for number, build in enumerate(candidate, 1)}
     else:
         others = {"candidate": candidate}
-    if not 1 <= len(others) <= MOST_CANDIDATES:
-        raise InputError(f"give 1 to {MOST_CANDIDATES} candidates, not {len(others)}")
+    if not 1 <= len(others) <= MAX_CANDIDATES:
+        raise InputError(f"give 1 to {MAX_CANDIDATES} candidates, not {len(others)}")
     if baseline_name in others:
         raise InputError(f"a candidate is named {baseline_name!r}, like the baseline; rename it")
     return {baseline_name: baseline, **others}

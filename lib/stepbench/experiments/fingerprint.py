@@ -18,7 +18,7 @@ from typing import Any
 from stepbench.processes.packing import settings_of
 from stepbench.timing import inputs
 
-KNOWN = {"stepbench", "torch", "torchvision", "numpy", *sys.stdlib_module_names}
+LIBRARIES = {"stepbench", "torch", "torchvision", "numpy", *sys.stdlib_module_names}
 # A change in these packages and modules makes every stored result out of date.
 MEASURING_CODE = (
     *("timing", "processes", "checking", "results/case_stats"),
@@ -49,7 +49,7 @@ class Fingerprint:
         package, *inside = name.split(".")
         if package == "stepbench" and inside[:1] == ["workloads"]:
             self.workloads.update(inside[1:2])
-        self.users |= package not in KNOWN or name == "stepbench.workloads.user_model"
+        self.users |= package not in LIBRARIES or name == "stepbench.workloads.user_model"
 
     def _add(self, *words: object) -> None:
         self._hash.update(repr(words).encode(errors="backslashreplace"))

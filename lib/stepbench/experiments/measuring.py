@@ -91,9 +91,8 @@ def run_case(
         with Worker() as worker:
             case = worker.call(remote.case.run, payload, seconds, timeout=timeout)
         if _may_vary(case):
-            budget = max(
-                5, int(seconds / (fmean(case["samples"]) + COUNTING_S * (case["ops"] or 0)))
-            )
+            counted_step_s = fmean(case["samples"]) + COUNTING_S * (case["ops"] or 0)
+            budget = max(5, int(seconds / counted_step_s))
             with suppress(MeasurementError), Worker() as worker:  # Its times stand all the same.
                 where = case["covers"], case["period"], budget
                 case["flops"], case["flops_vary"] = worker.call(
@@ -171,8 +170,10 @@ class Measurement:
         if self.flops:
             rate, ceiling = self.flops / self.loop, details["matmul_flops_per_s"]
             kind = "TF32" if details["tf32"] and details["dtype"] == "float32" else details["dtype"]
-            beside = f"{kind} matrix products reach {text.flop_rate(ceiling)}"
-            rows.append(("rate", text.flop_rate(rate) + f" ({beside})" * bool(ceiling)))
+            words = text.flop_rate(rate)
+            if ceiling:
+                words += f" ({kind} matrix products reach {text.flop_rate(ceiling)})"
+            rows.append(("rate", words))
         extra = derived(details)
         if "ranks" in details:
             rows.append(("workers", f"{len(details['ranks'])}, {details['parallel']}"))

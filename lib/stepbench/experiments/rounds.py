@@ -18,7 +18,7 @@ from stepbench.schema import ComparisonFields, Evidence, Round, Side
 from stepbench.timing import host, loops
 from stepbench.timing.loops import times_of
 
-FEWEST_ROUNDS = 6
+MIN_ROUNDS = 6
 MIN_PASSES = 4
 MIN_STEPS, MAX_STEPS = 10, 100_000
 ROUND_S = 0.125  # sampling for each side in a short round, at the least
@@ -26,8 +26,8 @@ BURST_S = 0.003
 TURN_S = 0.03  # a side's turn in a pass, long enough to make up for cold caches
 WARM_S = 0.02
 PASS_S = 6.0
-PAUSE_GAIN = 1.3
-WALL = 1.8  # The whole comparison aims to end within this many budgets.
+MAX_PAUSE_GAIN = 1.3
+MAX_BUDGETS = 1.8  # The whole comparison aims to end within this many budgets.
 
 Sides = Mapping[str, Side]
 
@@ -55,7 +55,7 @@ def schedule(seconds: float, sides: Sequence[Side]) -> tuple[int, float]:
     """
     setup = sum(side["build_s"] + side["first_step_s"] + side["step_s"] for side in sides)
     length = max(ROUND_S * len(sides), setup / 2, 2 * sum(side["step_s"] for side in sides))
-    rounds = max(FEWEST_ROUNDS, 2 * int(seconds / length / 2))
+    rounds = max(MIN_ROUNDS, 2 * int(seconds / length / 2))
     return rounds, seconds / rounds
 
 
@@ -139,7 +139,7 @@ class Trial:
         paused = self.paired + self.short
         return len(paused) < 2 or all(
             min(map(fmean, self._times(name, self.plain)))
-            < PAUSE_GAIN * median(map(fmean, self._times(name, paused)))
+            < MAX_PAUSE_GAIN * median(map(fmean, self._times(name, paused)))
             for name in self.sides
         )
 
@@ -186,7 +186,7 @@ class Trial:
 
     @property
     def enough(self) -> bool:
-        return len(self.evidence) >= (FEWEST_ROUNDS if self.even else MIN_PASSES)
+        return len(self.evidence) >= (MIN_ROUNDS if self.even else MIN_PASSES)
 
     def fields(self) -> Evidence:
         """The evidence as the fields of a record."""
@@ -357,14 +357,14 @@ def run(
     advance: Callable[[int, int], None] = lambda done, total: None,
 ) -> ComparisonFields:
     """The measured fields of a comparison. The first payload is the baseline's."""
-    end = time.monotonic() + WALL * seconds
+    end = time.monotonic() + MAX_BUDGETS * seconds
     sides = examine(payloads, timeout, unchecked, tolerance)
     trial = Trial(payloads, sides, seconds, timeout, steps)
     most, length = schedule(seconds, list(sides.values()))
     # When to stop depends on the clock and on evenness, and never on the ratio that was seen.
     done, fit = 0, most
     while not trial.enough or (fit > 0 and len(trial.evidence) < most):
-        needed = max(FEWEST_ROUNDS, min(most, len(trial.evidence) + fit)) - len(trial.evidence)
+        needed = max(MIN_ROUNDS, min(most, len(trial.evidence) + fit)) - len(trial.evidence)
         advance(done, done + max(1, needed))
         began = time.monotonic()
         trial.take(length)

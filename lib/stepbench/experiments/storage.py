@@ -14,7 +14,7 @@ from stepbench.processes.worker import Worker
 from stepbench.results import record, reuse, store
 from stepbench.timing import host
 
-PROBES = 3  # One that noise slowed down does not cost a whole measurement.
+MAX_PROBES = 3  # One that noise slowed down does not cost a whole measurement.
 
 
 class Request(NamedTuple):
@@ -46,11 +46,9 @@ class Kept(NamedTuple):
     def traceback(self) -> str:
         """The error that a workload raised just now, with its source lines; otherwise empty."""
         lines = getattr(self.error, "__notes__", [])
-        return (
-            "\n".join([str(self.error), *lines])
-            if lines and self.record["status"] == "error"
-            else ""
-        )
+        if lines and self.record["status"] == "error":
+            return "\n".join([str(self.error), *lines])
+        return ""
 
 
 def path_for(folder: Path, kind: str, name: str) -> Path:
@@ -115,7 +113,7 @@ def _probe(request: Request) -> reuse.Probe:
 
 def _confirmed(old: record.Record, probe: reuse.Probe, request: Request) -> bool:
     before = old.get("signatures", [])
-    probes = (_probe(request) if again else probe for again in range(PROBES))
+    probes = (_probe(request) if again else probe for again in range(MAX_PROBES))
     return (
         reuse.same_work(before, probe)
         and any(reuse.same_times(before, each) and reuse.same_work(before, each) for each in probes)

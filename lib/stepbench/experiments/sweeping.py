@@ -23,7 +23,7 @@ from stepbench.progress import progress_bar as progress_bar
 from stepbench.results import frame, record
 from stepbench.timing.inputs import stamp
 
-MOST_CASES = 100_000
+MAX_CASES = 100_000
 
 Grid = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
@@ -40,7 +40,7 @@ class Case:
 def _choices(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         return [values]
-    if not (choices := list(itertools.islice(values, MOST_CASES + 1))):
+    if not (choices := list(itertools.islice(values, MAX_CASES + 1))):
         raise InputError(f"the grid has no values for {name!r}; give at least one")
     return choices
 
@@ -55,10 +55,8 @@ def combinations(grid: Grid) -> Iterator[dict[str, Any]]:
             raise InputError('a grid maps names to values, such as {"batch": [1, 8]}')
         choices = [_choices(name, values) for name, values in part.items()]
         total += math.prod(map(len, choices))
-        if total > MOST_CASES:
-            raise InputError(
-                f"the grid has over {MOST_CASES:,} cases; split it into several sweeps"
-            )
+        if total > MAX_CASES:
+            raise InputError(f"the grid has over {MAX_CASES:,} cases; split it into several sweeps")
         yield from (dict(zip(part, values, strict=True)) for values in itertools.product(*choices))
 
 

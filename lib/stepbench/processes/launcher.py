@@ -18,7 +18,7 @@ from stepbench.schema import CaseFields
 from stepbench.timing import flags, host
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-CALLED_OFF = 75  # the exit code of a rank that left because another had failed
+CANCELLED = 75  # the exit code of a rank that left because another had failed
 
 
 def _rank(job: dict[str, Any], folder: str, settings: dict[str, Any]) -> None:
@@ -35,7 +35,7 @@ def _rank(job: dict[str, Any], folder: str, settings: dict[str, Any]) -> None:
     os.replace(f"{folder}/{rank}.part", f"{folder}/{rank}.json")
     sys.stdout.flush()
     if outcome["status"] != "ok":
-        if parallel.ECHO.search(str(outcome["reason"])):
+        if parallel.PEER_LOST.search(str(outcome["reason"])):
             time.sleep(5)  # The launcher keeps only the first exit code, which must be the cause's.
         os._exit(1)  # Leaving a process group in order could wait for the others.
     dist.destroy_process_group()
@@ -74,7 +74,7 @@ def local(job: dict[str, Any], size: int, folder: str, start: str) -> list[dict[
     def outcome(rank: int) -> dict[str, Any]:
         if (path := Path(folder, f"{rank}.json")).exists():
             return dict(json.loads(path.read_text()))
-        code = codes.get(rank, CALLED_OFF)
+        code = codes.get(rank, CANCELLED)
         if code == -signal.SIGKILL and host.oom_kills() > kills:
             return {"status": "oom", "reason": "the system ran out of memory and killed it"}
         return {"status": "error", "reason": f"the process {host.ending(code)}"}
@@ -92,7 +92,7 @@ def joined(job: dict[str, Any], prefix: str) -> CaseFields:
     def watch(store: Any) -> None:
         while not store.check(["failed"]):
             time.sleep(1)
-        os._exit(CALLED_OFF)
+        os._exit(CANCELLED)
 
     threading.Thread(target=watch, args=[connect()], daemon=True).start()
     rank, size, local_rank = (

@@ -6,7 +6,7 @@ from typing import Any
 from stepbench import names
 from stepbench.errors import MeasurementError
 from stepbench.processes import remote
-from stepbench.processes.worker import START_TIMEOUT, Worker, current_flags
+from stepbench.processes.worker import START_TIMEOUT_S, Worker, current_flags
 from stepbench.schema import CaseFields
 from stepbench.timing import host
 
@@ -19,7 +19,7 @@ def describe() -> dict[str, Any]:
     state = repr((host.tuning_variables(), current_flags(), cores))
     if state not in _descriptions:
         with Worker() as worker:
-            _descriptions[state] = worker.call(remote.probe.describe, timeout=START_TIMEOUT)
+            _descriptions[state] = worker.call(remote.probe.describe, timeout=START_TIMEOUT_S)
     return _descriptions[state]
 
 

@@ -16,10 +16,10 @@ from stepbench.processes.worker import Worker
 from stepbench.schema import CaseFields
 from stepbench.timing import host
 
-MOST_LOCAL, MOST_WORKERS = 64, 4096
+MOST_LOCAL, MAX_WORKERS = 64, 4096
 # What the other ranks report when one has gone.
-ECHO = re.compile(r"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport")
-CALLED_OFF = re.compile(r"exited with code 75|signal 15\b")
+PEER_LOST = re.compile(r"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport")
+CANCELLED = re.compile(r"exited with code 75|signal 15\b")
 
 _cases = itertools.count()
 
@@ -33,7 +33,7 @@ def torchrun() -> tuple[int, int] | None:
 
 def check(workers: Any) -> int:
     launched = torchrun()
-    count = whole_number("workers", workers, MOST_WORKERS if launched else MOST_LOCAL)
+    count = whole_number("workers", workers, MAX_WORKERS if launched else MOST_LOCAL)
     if launched and count != launched[1]:
         raise InputError(f"torchrun started {launched[1]} ranks, so workers cannot be {count}")
     return count
@@ -46,7 +46,7 @@ def _verdict(outcomes: list[dict[str, Any]]) -> None:
             failed,
             key=lambda pair: (
                 pair[1]["status"] != "oom",
-                *(bool(words.search(pair[1]["reason"])) for words in (CALLED_OFF, ECHO)),
+                *(bool(words.search(pair[1]["reason"])) for words in (CANCELLED, PEER_LOST)),
             ),
         )
         error = MeasurementError(cause["status"], f"rank {rank}: {cause['reason']}")

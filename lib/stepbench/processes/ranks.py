@@ -121,10 +121,10 @@ def _join(store: Any, rank: int, size: int, local: int, device: str, timeout: fl
                 f"it needs cuda:{index}, and there are {torch.cuda.device_count()} GPUs"
             )
         backend = "cpu:gloo,cuda:nccl"
-    patience = timedelta(seconds=timeout + 60)  # The case's own timeout comes first.
+    limit = timedelta(seconds=timeout + 60)  # The case's own timeout comes first.
     try:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
-        return dist.new_group(backend="gloo", timeout=patience)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        return dist.new_group(backend="gloo", timeout=limit)
     except RuntimeError as error:  # gloo listens where the host's name points, often on loopback.
         if "connectFullMesh" not in str(error):
             raise

@@ -21,7 +21,7 @@ from stepbench.errors import Interrupted, MeasurementError, StepbenchError
 from stepbench.processes import remote, server
 from stepbench.timing import host
 
-START_TIMEOUT = 300.0  # importing torch from a cold network file system
+START_TIMEOUT_S = 300.0  # importing torch from a cold network file system
 LOG_BYTES = 8000
 
 Args = TypeVarTuple("Args")
@@ -123,7 +123,7 @@ class Worker:
         try:
             with suppress(OSError):  # A dead server shows as a missing pid.
                 socket.send_fds(forker.control, [b"w"], [end.fileno() for end in theirs])
-            deadline = time.monotonic() + START_TIMEOUT
+            deadline = time.monotonic() + START_TIMEOUT_S
             while forker.process.poll() is None and time.monotonic() < deadline:
                 if wait([self._life], 0.2):  # macOS breaks a socket that is closed on its way.
                     break
@@ -136,7 +136,7 @@ class Worker:
                     '`python -c "import torch, torchvision"` works in this environment'
                 )
             state = os.getcwd(), sys.path, sys.argv, dict(os.environ), current_flags()
-            self.call(remote.child.adopt, *state, timeout=START_TIMEOUT)
+            self.call(remote.child.adopt, *state, timeout=START_TIMEOUT_S)
         except BaseException:
             self.close()
             raise

@@ -20,9 +20,9 @@ TWINS = [*RUN[:-1], "model", "batch", "size", "workers", "params"]
 COLUMNS = ["rule", "severity", "message", *SETTING, "models", "cases", "rows"]
 
 # Winograd's and FFT convolutions save up to 4x of the arithmetic, and clocks boost.
-OVER_PEAK = {WRONG: 5, UNUSUAL: 2}
-NO_DEVICE_REACHES = {"fp64": 1e15}  # FLOP/s; in the other precisions, twenty times as many
-INVERTED = {WRONG: 4, UNUSUAL: 1.5}
+PEAK_LIMITS = {WRONG: 5, UNUSUAL: 2}
+MAX_FLOPS_PER_S = {"fp64": 1e15}  # FLOP/s; in the other precisions, twenty times as many
+INVERSION_LIMITS = {WRONG: 4, UNUSUAL: 1.5}
 HOST_S = 100e-6  # more than a slow host takes to issue one operation
 
 
@@ -82,14 +82,14 @@ def rate(case: Case) -> Iterator[Fault]:
     achieved = case.flops / seconds
     cards = _cards(case)
     words = f"{_name(case)} in {text.seconds(seconds)} is {text.flop_rate(achieved)}"
-    if achieved > cards * NO_DEVICE_REACHES.get(case.precision, 2e16):
+    if achieved > cards * MAX_FLOPS_PER_S.get(case.precision, 2e16):
         yield Fault(WRONG, math.inf, f"{words}, which no device reaches", (case,))
         return
     if _known(case.matmul_flops_per_s):  # Convolutions can have far better kernels than products.
         peak, what = case.matmul_flops_per_s, "the device's measured matrix-product rate"
-        limits = OVER_PEAK if case.dtype in ("float32", "float64") else {UNUSUAL: 5}
+        limits = PEAK_LIMITS if case.dtype in ("float32", "float64") else {UNUSUAL: 5}
     elif one := catalogue.peak(str(case.device_name), str(case.precision)):
-        peak, what, limits = cards * one, "the card's peak", OVER_PEAK
+        peak, what, limits = cards * one, "the card's peak", PEAK_LIMITS
     else:
         return
     if severity := _grade(over := achieved / peak, limits):
@@ -137,7 +137,7 @@ def family(cases: list[Case]) -> Iterator[Fault]:
     for group in _groups(known, ["family"]):
         for small, large in combinations(group, 2):
             if small.model in models[large.model].contains:
-                limits, why = INVERTED, "though it has all of that model's layers and more"
+                limits, why = INVERSION_LIMITS, "though it has all of that model's layers and more"
             elif models[large.model].infer_flops > 1.2 * models[small.model].infer_flops:
                 limits, why = {UNUSUAL: 2}, "though it does more arithmetic"
                 if models[large.model].infer_ops > models[small.model].infer_ops:
@@ -262,7 +262,7 @@ def describe(case: Any) -> str:
 def _finding(rule: str, faults: list[Fault], labels: pd.Index) -> dict[str, Any]:
     worst = max(faults, key=lambda fault: fault.size)
     cases = list({case.Index: case for fault in faults for case in fault.rows}.values())
-    more = f" (and {len(faults) - 1} more like it)" * (len(faults) > 1)
+    more = f" (and {len(faults) - 1} more like it)" if len(faults) > 1 else ""
     shared = {name: {_key(case, [name])[0] for case in cases} for name in SETTING}
     return {name: values.pop() for name, values in shared.items() if len(values) == 1} | {
         "rule": rule,
@@ -283,7 +283,7 @@ def audit(table: pd.DataFrame) -> pd.DataFrame:
         raise InputError("audit takes a table of results: call sb.audit(sb.load(path))")
     cases = _cases(table)
     timed = [case for case in cases if 0 < case.seconds < math.inf]
-    sound = [case for case in timed if (_samples(case) > 0).all()]
+    valid = [case for case in timed if (_samples(case) > 0).all()]
     found = {
         "not-positive": [fault for case in cases for fault in not_positive(case)],
         "rate": [fault for case in timed for fault in rate(case)],
@@ -291,8 +291,8 @@ def audit(table: pd.DataFrame) -> pd.DataFrame:
         "precision": [fault for group in _groups(timed, RUN) for fault in precision(group)],
         "order": [fault for group in _groups(timed, TWINS) for fault in order(group)],
         "phases": [fault for case in timed for fault in phases(case)],
-        "warm-up": [fault for case in sound for fault in warm_up(case)],
-        "drift": [fault for case in sound for fault in drift(case)],
+        "warm-up": [fault for case in valid for fault in warm_up(case)],
+        "drift": [fault for case in valid for fault in drift(case)],
     }
     rows = []
     for severity in (WRONG, UNUSUAL):

@@ -18,7 +18,7 @@ from stepbench.timing import host
 
 VARIABLE = "STEPBENCH_COMMUNITY"
 ABSENT = "skipped, as the community's result files are not here; `make data` fetches them"
-PATIENCE_S = 900
+TIMEOUT_S = 900
 
 
 def folder() -> Path:
@@ -82,14 +82,14 @@ def _clone(url: str, commit: str, target: Path) -> None:
                 capture_output=True,
                 text=True,
                 env=variables,
-                timeout=PATIENCE_S,
+                timeout=TIMEOUT_S,
             )
         partial.rename(target)
     except subprocess.CalledProcessError as error:
         why = next((line for line in error.stderr.splitlines() if "fatal" in line), "git failed")
         raise StepbenchError(f"{why}; check the network and the list, and run again") from None
     except subprocess.TimeoutExpired:
-        raise StepbenchError(f"no answer in {PATIENCE_S} s; check the network") from None
+        raise StepbenchError(f"no answer in {TIMEOUT_S} s; check the network") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

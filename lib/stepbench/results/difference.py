@@ -31,7 +31,7 @@ LABELS = {
     "parallel": "parallelism",
     **{name: name for name in SETTINGS},
 }
-CLEAR = 1.1  # Separate runs of the same thing differ by nearly this much.
+CLEAR_RATIO = 1.1  # Separate runs of the same thing differ by nearly this much.
 UNKNOWN = "not known"
 WEAKER = (
     "These are separate runs, which is weaker evidence than an interleaved comparison: identical "
@@ -69,12 +69,12 @@ class Difference:
         said = f"B takes {text.ratio(heavy)} A's time on the heaviest fifth of the cases and "
         said += f"{text.ratio(light)} on the lightest"
         light_gap, heavy_gap = abs(math.log(light)), abs(math.log(heavy))
-        if max(light_gap, heavy_gap) <= math.log(CLEAR):
+        if max(light_gap, heavy_gap) <= math.log(CLEAR_RATIO):
             return f"There is no clear gap at either end: {said}."
-        if heavy_gap <= math.log(CLEAR) or (
+        if heavy_gap <= math.log(CLEAR_RATIO) or (
             heavy_gap < light_gap / 2 and (light > 1) == (heavy > 1)
         ):
-            rest = "" if heavy_gap <= math.log(CLEAR) else " The rest may be either's."
+            rest = "" if heavy_gap <= math.log(CLEAR_RATIO) else " The rest may be either's."
             return (
                 f"The gap looks like the host (processor, system or driver overhead): {said}.{rest}"
             )
@@ -103,7 +103,7 @@ def _context(a: pd.DataFrame, b: pd.DataFrame) -> list[tuple[str, str, str]]:
         return sorted({word for (word,) in _words(table, [column])})
 
     def short(found: list[str]) -> str:
-        return ", ".join(found[:4]) + ", ..." * (len(found) > 4) or UNKNOWN
+        return ", ".join(found[:4]) + (", ..." if len(found) > 4 else "") or UNKNOWN
 
     found = [(label, values(a, column), values(b, column)) for column, label in LABELS.items()]
     return [(label, short(x), short(y)) for label, x, y in found if x != y and x and y]
@@ -119,9 +119,8 @@ def _aligned(table: pd.DataFrame, other: pd.DataFrame, notes: list[str]) -> pd.D
         copies = (table.timed_region == catalogue.COPY_AND_STEP) & copy.notna()
         table.loc[copies, ["seconds", "low_s", "high_s"]] -= copy[copies].to_numpy()[:, None]
         table.loc[copies, "timed_region"] = catalogue.STEP
-        notes += ["The copy to the device is subtracted, as the other side leaves it out."] * int(
-            copies.any()
-        )
+        if copies.any():
+            notes.append("The copy to the device is subtracted, as the other side leaves it out.")
     really = (table.precision == "fp32") & table.tf32.isin([True])
     if really.any() and "tf32" in set(other.precision) - set(table.precision):
         table.loc[really, "precision"] = "tf32"

@@ -16,14 +16,14 @@ from stepbench.timing import stats
 # A parameter with one of these names fills that column.
 IDENTITY = ("workload", "model", "mode", "precision", "batch", "workers", "device")
 LOOP = ("loop_s", "loop_low_s", "loop_high_s")
-WHOLE = ("n", "ops")
-REAL = (
+INTEGERS = ("n", "ops")
+FLOATS = (
     *("median_s", "low_s", "high_s", "mean_s", "first_step_s", "throughput", "peak_memory"),
     *LOOP,
     *("flops", "flops_per_s", "matmul_flops_per_s", "peak_share", "load"),
 )
 OUTCOME = (
-    *("device_name", "status", "reason", *WHOLE, *REAL, "memory_kind", "dtype", "cautions"),
+    *("device_name", "status", "reason", *INTEGERS, *FLOATS, "memory_kind", "dtype", "cautions"),
     *("threads", "torch", "measured_at", "run", "file", "samples"),
 )
 # What two results may differ in. A parameter with one of these names fills that column too.
@@ -40,11 +40,11 @@ CONTEXT = (
     "parallel",
 )
 # Only where there were several workers, or NVML. A parameter may fill these too.
-SOMETIMES = (
+OPTIONAL = (
     *("efficiency", "communication_s", "rank_memory"),
     *("step_joules", "sample_joules", "sm_mhz", "temperature_c"),
 )
-COPYING = ("cnn", "scaling", "scaling.data_parallel")
+COPYING_WORKLOADS = ("cnn", "scaling", "scaling.data_parallel")
 PHASE = "phase_{}_s"
 
 
@@ -96,7 +96,10 @@ def row(stored: CaseRecord | record.Record, path: Path | None) -> dict[str, Any]
     case = cast(CaseRecord, stored)
     copied = ("workload", "device", "device_name", "status", "reason", "measured_at", "load")
     cells: dict[str, Any] = {name: case.get(name) for name in copied}
-    versions, copies = case["environment"].get("versions", {}), case["workload"] in COPYING
+    versions, copies = (
+        case["environment"].get("versions", {}),
+        case["workload"] in COPYING_WORKLOADS,
+    )
     cells |= {name: versions.get(name) for name in ("torch", "driver", "cuda", "rocm", "cudnn")}
     cells |= {name: case["environment"].get(name) for name in ("system", "cpu")}
     cells |= {"workers": 1, "source": "stepbench", "tf32": case.get("tf32")}
@@ -130,7 +133,7 @@ def row(stored: CaseRecord | record.Record, path: Path | None) -> dict[str, Any]
 
 def parameters(frame: pd.DataFrame) -> list[str]:
     """The columns beyond the standard ones."""
-    standard = (*IDENTITY, *OUTCOME, *CONTEXT, *SOMETIMES, "reused")
+    standard = (*IDENTITY, *OUTCOME, *CONTEXT, *OPTIONAL, "reused")
     return [name for name in frame if name not in standard and not name.startswith("phase_")]
 
 
@@ -143,11 +146,11 @@ def table(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
         *parameters(frame),
         *OUTCOME,
         *CONTEXT,
-        *SOMETIMES,
+        *OPTIONAL,
         *phases,
         *{"reused"} & set(frame),
     ]
-    kinds = dict.fromkeys(WHOLE, "Int64") | dict.fromkeys(REAL, "float64")
+    kinds = dict.fromkeys(INTEGERS, "Int64") | dict.fromkeys(FLOATS, "float64")
     return frame.reindex(columns=order).astype(kinds)
 
 

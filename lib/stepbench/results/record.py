@@ -19,7 +19,7 @@ KEPT_FORMAT = 2  # of comparisons and series, which the first release would misr
 KINDS = ("results", "comparisons", "series")
 FAILED = ".failed"  # in place of .json, for a failure that is stored beside a good record
 STATUSES = ("ok", "oom", "timeout", "unsupported", "error")
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 
 Record = dict[str, Any]  # a record of any kind; `stepbench.schema` has the type of each
 
@@ -73,8 +73,8 @@ def slug(*words: object) -> str:
 def read_json(path: Path, newest: int = FORMAT) -> Record:
     """Any of a run's JSON files, with its format checked."""
     try:
-        if path.stat().st_size > MOST_BYTES:
-            raise Damaged(f"{path} is over the limit of {MOST_BYTES // 2**20} MiB for a record")
+        if path.stat().st_size > MAX_BYTES:
+            raise Damaged(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a record")
         content = json.loads(path.read_bytes())  # From bytes, json accepts a BOM and UTF-16.
     except json.JSONDecodeError as error:
         raise Damaged(f"{path} is damaged at line {error.lineno}: {error.msg}") from None

@@ -54,8 +54,8 @@ def write_record(path: Path, fields: Mapping[str, Any]) -> None:
         content = _as_json(fields)
     except (TypeError, ValueError) as error:
         raise StepbenchError(f"it holds a value that JSON cannot ({error})") from None
-    if len(content) > record.MOST_BYTES:
-        raise StepbenchError(f"it is over {record.MOST_BYTES // 2**20} MiB; ask for fewer steps")
+    if len(content) > record.MAX_BYTES:
+        raise StepbenchError(f"it is over {record.MAX_BYTES // 2**20} MiB; ask for fewer steps")
     write(path, content)
 
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, Protocol
 from stepbench.timing import phases
 
 Step = Callable[[], Any]
-STRETCH = 500  # steps between two synchronisations at the most, which bounds the device events
+MAX_QUEUED_STEPS = (
+    500  # steps between two synchronisations at the most, which bounds the device events
+)
 
 
 class Device(Protocol):
@@ -90,7 +92,9 @@ class Clock:
         A step lasts from where the queue of the one before it ends to where its own does, so the
         first one also holds the time in which the queue fills.
         """
-        stretches = (min(STRETCH, count - start) for start in range(0, count, STRETCH))
+        stretches = (
+            min(MAX_QUEUED_STEPS, count - start) for start in range(0, count, MAX_QUEUED_STEPS)
+        )
         return [sample for size in stretches for sample in self._stretch(step, size)]
 
     def _stretch(self, step: Step, count: int) -> list[Sample]:

@@ -6,7 +6,7 @@ import site
 import sysconfig
 from pathlib import Path
 
-HASH_UP_TO = 32 * 2**20  # Larger files are known by size and modification time.
+MAX_HASHED_BYTES = 32 * 2**20  # Larger files are known by size and modification time.
 PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 INSTALLED = tuple(
     os.path.abspath(folder) + os.sep
@@ -37,7 +37,7 @@ def stamp(path: str) -> str:
             return hashlib.sha256(repr(listed).encode()).hexdigest()
         if not os.path.isfile(path):
             return "no file"
-        if (status := os.stat(path)).st_size <= HASH_UP_TO:
+        if (status := os.stat(path)).st_size <= MAX_HASHED_BYTES:
             return hashlib.sha256(Path(path).read_bytes()).hexdigest()
         return f"{status.st_size} {status.st_mtime_ns}"
     except OSError:

@@ -13,9 +13,9 @@ import numpy as np
 from stepbench.timing import stats
 
 REACH = 120  # Less the warm-up, these steps hold any period up to 50 twice.
-SLOW = 1.5  # times the median step
+SLOW_RATIO = 1.5  # times the median step
 STALL_S = 5e-4  # Cold caches alone can add this much to a step.
-MATERIAL = 0.02  # as a share of the loop's time
+MIN_SHARE = 0.02  # as a share of the loop's time
 
 Series = Sequence[float] | np.ndarray
 Passes = Sequence[Sequence[float]]  # the same step numbers, in several builds
@@ -75,10 +75,10 @@ def _bumps_recur(times: np.ndarray) -> bool:
     bumps = np.maximum(0, times / np.quantile(around, 0.25, axis=2) - 1)
     shared = bumps.min(0).mean()
     if len(times) == 1:  # One build can only raise a suspicion.
-        return bool(shared > max(MATERIAL, 1 / times.size))
+        return bool(shared > max(MIN_SHARE, 1 / times.size))
     random = np.random.default_rng(0)
     chance = [random.permuted(bumps, axis=1).min(0).mean() for _ in range(100)]
-    return bool(shared - np.mean(chance) > MATERIAL / 2 and shared >= np.quantile(chance, 0.98))
+    return bool(shared - np.mean(chance) > MIN_SHARE / 2 and shared >= np.quantile(chance, 0.98))
 
 
 def uneven(passes: Passes) -> bool:
@@ -102,15 +102,19 @@ def lone_step(times: Series) -> tuple[int, float] | None:
     excess = np.subtract(times, middle)
     share = float(excess[place] / np.sum(times))
     alone = (excess > excess[place] / 3).sum() == 1
-    return (place, share) if alone and share > MATERIAL and times[place] > SLOW * middle else None
+    return (
+        (place, share)
+        if alone and share > MIN_SHARE and times[place] > SLOW_RATIO * middle
+        else None
+    )
 
 
 def _strays(passes: Passes, reference: Series) -> bool:
     """Whether every pass loses time in slow steps at numbers where `reference` has none."""
     times, known = np.array(passes), np.array(reference) / np.median(reference)
     relative = times / np.median(times, 1, keepdims=True)
-    lost = np.where(relative > SLOW * np.maximum(1, known), relative - known, 0)
-    return bool((lost.sum(1) > MATERIAL * relative.sum(1)).all())
+    lost = np.where(relative > SLOW_RATIO * np.maximum(1, known), relative - known, 0)
+    return bool((lost.sum(1) > MIN_SHARE * relative.sum(1)).all())
 
 
 def slow_alike(plain: Passes, paired: Passes) -> bool:
@@ -125,7 +129,7 @@ def stall_share(times: Series, known: Series | None = None) -> float:
     if known is not None:
         expected *= np.maximum(1, np.divide(known, np.median(known)))
     lost = np.subtract(times, expected)
-    return float(lost[lost > (SLOW - 1) * expected + STALL_S].sum() / np.sum(times))
+    return float(lost[lost > (SLOW_RATIO - 1) * expected + STALL_S].sum() / np.sum(times))
 
 
 def one_sided(ours: Sequence[float], theirs: Sequence[float]) -> bool:
@@ -134,7 +138,7 @@ def one_sided(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     Noise meets both sides alike. A cost is on one side, either heavily or in round after round.
     """
     least, most = sorted((np.mean(ours), np.mean(theirs)))
-    if len(ours) >= 4 and most - least > MATERIAL / 2:
+    if len(ours) >= 4 and most - least > MIN_SHARE / 2:
         error = stats.standard_error(np.subtract(ours, theirs).tolist())
         if most - least > stats.t_quantile(len(ours) - 1, 0.99) * error:
             return True

@@ -20,7 +20,7 @@ from stepbench.timing import case, devices, host, loops, memory, sampling
 from stepbench.timing.clock import Clock, Sample
 
 REWARM_S = 0.007
-SLOW = 0.05  # A step this long gains nothing from warm caches.
+SLOW_STEP_S = 0.05  # A step this long gains nothing from warm caches.
 IDLE_THREADS = ("Inductor", "tqdm")  # They only wait for a compiler or watch a progress bar.
 
 _side: "_Side"
@@ -72,7 +72,7 @@ def burst(seconds: float) -> list[float]:
     """Time steps for about `seconds`, and at least one."""
     clock, step_s = _side.clock, _side.step_s
     # The other side has just had the caches, and a device's queue is empty.
-    lead = math.ceil(REWARM_S / max(step_s, 1e-5)) if step_s < SLOW else len(clock.devices)
+    lead = math.ceil(REWARM_S / max(step_s, 1e-5)) if step_s < SLOW_STEP_S else len(clock.devices)
     count = min(25, math.ceil(seconds / step_s))
     return _side.time(lead, count)
 

@@ -8,12 +8,12 @@ from stepbench.timing import loops, stats
 from stepbench.timing.clock import Clock, Sample, Step
 
 WARM_STEPS = 5
-SETTLED = 0.95  # the latest steps are at least this share of those before
-TIGHT = 0.01  # half the interval, as a share of the median
-FEWEST_SAMPLES = 5
-MOST_SAMPLES = 10_000
-WARMING = -0.2  # Times that fall by more show that the warm-up was not over.
-STRETCHED = 3  # budgets
+SETTLED_RATIO = 0.95  # the latest steps are at least this share of those before
+TARGET_PRECISION = 0.01  # half the interval, as a share of the median
+MIN_SAMPLES = 5
+MAX_SAMPLES = 10_000
+WARMING_DRIFT = -0.2  # Times that fall by more show that the warm-up was not over.
+MAX_BUDGETS = 3  # budgets
 
 
 def warm_up(clock: Clock, step: Step, least: float, most: float) -> list[float]:
@@ -27,7 +27,7 @@ def warm_up(clock: Clock, step: Step, least: float, most: float) -> list[float]:
             return times
         if spent >= least and len(times) >= check_at:
             k = max(2, len(times) // 3)
-            if median(times[-k:]) >= SETTLED * median(times[-2 * k : -k]):
+            if median(times[-k:]) >= SETTLED_RATIO * median(times[-2 * k : -k]):
                 return times
             check_at = len(times) + k // 2
 
@@ -43,7 +43,7 @@ def stored(seconds: float) -> float:
 
 def _unresolved(times: Sequence[float]) -> bool:
     """Whether slow steps matter, and too few steps have run to tell how often they come."""
-    warming = stats.drift(times) < WARMING
+    warming = stats.drift(times) < WARMING_DRIFT
     return len(times) < loops.REACH and fmean(times) > 1.15 * median(times) and not warming
 
 
@@ -54,15 +54,15 @@ def take(clock: Clock, step: Step, seconds: float) -> list[Sample]:
     """
     samples: list[Sample] = []
     start, check_at = clock.now(), 20 if clock.devices else loops.REACH  # A device has `run_free`.
-    while len(samples) < MOST_SAMPLES:
+    while len(samples) < MAX_SAMPLES:
         samples.append(one(clock, step))
         spent = clock.now() - start
-        if spent >= seconds and len(samples) >= FEWEST_SAMPLES:
-            if spent >= STRETCHED * seconds or not _unresolved([s.seconds for s in samples]):
+        if spent >= seconds and len(samples) >= MIN_SAMPLES:
+            if spent >= MAX_BUDGETS * seconds or not _unresolved([s.seconds for s in samples]):
                 break
         elif spent >= seconds / 2 and len(samples) >= check_at:
             low, high = stats.median_interval(times := [sample.seconds for sample in samples])
-            if max(high / low, fmean(times) / median(times)) <= 1 + 2 * TIGHT:
+            if max(high / low, fmean(times) / median(times)) <= 1 + 2 * TARGET_PRECISION:
                 break
             check_at = len(samples) * 11 // 10
     return samples
@@ -73,9 +73,9 @@ def run_free(clock: Clock, step: Step, seconds: float, step_s: float) -> tuple[i
 
     Their number is fixed first, since the host's clock does not show how far the device has come.
     """
-    count = max(FEWEST_SAMPLES, min(MOST_SAMPLES, int(seconds / step_s)))
+    count = max(MIN_SAMPLES, min(MAX_SAMPLES, int(seconds / step_s)))
     samples = clock.flow(step, 1 + count)[1:]
-    longer = min(loops.REACH, STRETCHED * count)
+    longer = min(loops.REACH, MAX_BUDGETS * count)
     if longer > count and _unresolved([sample.seconds for sample in samples]):
         return count + 2, clock.flow(step, 1 + longer)[1:]
     return 1, samples
@@ -103,7 +103,7 @@ def collect(clock: Clock, step: Step, seconds: float, done: int = 0) -> Timings:
     """The samples and phases of a warm step that has run `done` times, as fields of a record."""
     samples = take(clock, step, seconds)
     discarded: list[Sample] = []
-    if stats.drift([sample.seconds for sample in samples]) < WARMING:
+    if stats.drift([sample.seconds for sample in samples]) < WARMING_DRIFT:
         discarded, samples = samples, take(clock, step, seconds)
     times = [stored(sample.seconds) for sample in samples]
     done, loop = done + len(discarded), samples
@@ -113,9 +113,7 @@ def collect(clock: Clock, step: Step, seconds: float, done: int = 0) -> Timings:
     loop_times = [stored(sample.seconds) for sample in loop]
     period = loops.period(loop_times)
     if clock.stalls:  # Extra steps give the shares, so that the stalls stay out of the samples.
-        loop = samples = [
-            clock.sample(step) for _ in range(max(FEWEST_SAMPLES, loops.period(times)))
-        ]
+        loop = samples = [clock.sample(step) for _ in range(max(MIN_SAMPLES, loops.period(times)))]
     return {
         "samples": times,
         "discarded": [stored(sample.seconds) for sample in discarded],

@@ -9,7 +9,7 @@ import torch
 from stepbench.timing.clock import Clock, Step
 
 # The energy counter moves about every 100 ms, so a shorter window has none.
-ENERGY_WINDOW, GLANCE, POLL = 2.0, 0.2, 0.1
+ENERGY_WINDOW_S, SHORT_WINDOW_S, POLL_S = 2.0, 0.2, 0.1
 # The power cap, 0x4, is normal under load.
 SLOWDOWNS = {0x8: "hardware slow-down", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
 
@@ -82,21 +82,21 @@ def watch(
     """Keep a warm step running for a while, and read each card between steps."""
     if not wanted:
         return None
-    found, window = cards(wanted), ENERGY_WINDOW if seconds >= ENERGY_WINDOW else GLANCE
+    found, window = cards(wanted), ENERGY_WINDOW_S if seconds >= ENERGY_WINDOW_S else SHORT_WINDOW_S
     before = {name: card.ask("TotalEnergyConsumption") for name, card in found.items()}
-    steps, start, polled = 0, clock.now(), -POLL
+    steps, start, polled = 0, clock.now(), -POLL_S
     spent = 0.0
     while spent < window:  # also with no card to read, since other ranks may have one
         clock.total(step)
         steps, spent = steps + 1, clock.now() - start
-        if spent >= polled + POLL:
+        if spent >= polled + POLL_S:
             polled = spent
             for card in found.values():
                 card.poll()
 
     def joules(name: str) -> float | None:
         after = found[name].ask("TotalEnergyConsumption")
-        if window < ENERGY_WINDOW or None in (after, before[name]) or after <= before[name]:
+        if window < ENERGY_WINDOW_S or None in (after, before[name]) or after <= before[name]:
             return None
         return float(after - before[name]) / 1000 / steps
 

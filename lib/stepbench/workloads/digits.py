@@ -14,8 +14,8 @@ import numpy as np
 from stepbench import places
 from stepbench.errors import InputError
 
-MOST_BYTES = 2**30  # MNIST's training images are 47 MB.
-WAY_OUT = "MNIST=sample for the shipped digits, or MNIST=<folder> with the IDX files"
+MAX_BYTES = 2**30  # MNIST's training images are 47 MB.
+ADVICE = "MNIST=sample for the shipped digits, or MNIST=<folder> with the IDX files"
 
 Split = tuple[np.ndarray, np.ndarray]  # images (N x 28 x 28) and labels (N), as bytes
 
@@ -31,7 +31,7 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
                 kind = "images" if dimensions == 3 else "labels"
                 raise InputError(f"{path} is not an IDX file of {kind}; download it again")
             shape = struct.unpack(f">{dimensions}I", header[4:])
-            if (size := math.prod(shape)) > MOST_BYTES:
+            if (size := math.prod(shape)) > MAX_BYTES:
                 raise InputError(f"{path} is over the limit of 1 GiB; use a subset")
             values = source.read(size + 1)
     except (OSError, EOFError, zlib.error) as error:
@@ -72,17 +72,17 @@ def _split(folder: Path, *prefixes: str) -> Split | None:
 def _download() -> Path:
     from torchvision.datasets import MNIST
 
-    root, patience = places.cache(), socket.getdefaulttimeout()
+    root, timeout = places.cache(), socket.getdefaulttimeout()
     socket.setdefaulttimeout(20)  # A firewall that drops packets would otherwise hang it.
     try:
         with redirect_stderr(StringIO()):
             MNIST(str(root), download=True)
     except (RuntimeError, OSError):
         raise InputError(
-            f"MNIST could not be downloaded; without a network, use {WAY_OUT}"
+            f"MNIST could not be downloaded; without a network, use {ADVICE}"
         ) from None
     finally:
-        socket.setdefaulttimeout(patience)
+        socket.setdefaulttimeout(timeout)
     return root / "MNIST" / "raw"
 
 
@@ -102,6 +102,6 @@ def read(data: str) -> tuple[Split, Split]:
         problem = (
             "has no file like train-images-idx3-ubyte" if folder.is_dir() else "is not a folder"
         )
-        raise InputError(f"{folder} {problem}; use {WAY_OUT}")
+        raise InputError(f"{folder} {problem}; use {ADVICE}")
     held = np.arange(len(only[1])) % 5 == 4
     return (only[0][~held], only[1][~held]), (only[0][held], only[1][held])

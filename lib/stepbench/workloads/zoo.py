@@ -15,8 +15,8 @@ import torch
 
 from stepbench.errors import InputError, choose, whole_number
 
-MOST_SIZE = 2**14
-MOST_ELEMENTS = 2**31  # in one sample
+MAX_SIZE = 2**14
+MAX_ELEMENTS = 2**31  # in one sample
 TIMM = "timm/"  # for a name that torchvision has too
 
 
@@ -94,7 +94,7 @@ def default_size(name: str) -> int:
 def shape_of(name: str, size: int | None, input: str | Sequence[int] | None) -> tuple[int, ...]:
     """One sample's shape, from an image's side or from `input`, such as "1,28,28"."""
     if input is None:
-        side = default_size(name) if size is None else whole_number("size", size, MOST_SIZE)
+        side = default_size(name) if size is None else whole_number("size", size, MAX_SIZE)
         return 3, side, side
     if size is not None:
         raise InputError("size and input both give the shape of a sample; leave one out")
@@ -103,7 +103,7 @@ def shape_of(name: str, size: int | None, input: str | Sequence[int] | None) -> 
         raise InputError(f"input is one sample's shape, such as 3,224,224, not {input!r}")
     elements = 1
     for word in words:
-        elements = whole_number("a sample's number of values", elements * int(word), MOST_ELEMENTS)
+        elements = whole_number("a sample's number of values", elements * int(word), MAX_ELEMENTS)
     return tuple(map(int, words))
 
 

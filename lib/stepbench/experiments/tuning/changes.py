@@ -22,7 +22,7 @@ class Change(NamedTuple):
     slot: str | None = None  # A recipe holds one change of each slot.
 
 
-FOLD = """\
+FOLD_BATCH_NORM = """\
 from torch.fx.experimental.optimization import fuse
 model = fuse(model.eval())  # a copy for inference, without your methods; load the weights first"""
 KEEP_FREED_MEMORY = """\
@@ -32,7 +32,7 @@ ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD"""
 FUSE_OPTIMIZER = """\
 for group in optimizer.param_groups:  # before its first step; or create it with fused=True
     group.update(fused=True, foreach=False)"""
-EXPAND = """\
+EXPANDABLE_SEGMENTS = """\
 # or set PYTORCH_CUDA_ALLOC_CONF to the same
 torch.cuda.memory._set_allocator_settings("expandable_segments:True")"""
 TF32 = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"
@@ -88,10 +88,10 @@ def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change
         ),
         (
             found["mode"] == "infer" and found["norms"] and found["convolves"],
-            Change("fold-batch-norm", FOLD),
+            Change("fold-batch-norm", FOLD_BATCH_NORM),
         ),
         (found["can_fuse"], Change("fused-optimizer", FUSE_OPTIMIZER)),
-        (found["nvidia"], Change("allocator", EXPAND)),
+        (found["nvidia"], Change("allocator", EXPANDABLE_SEGMENTS)),
         *(
             (cpu, Change(f"threads={n}", f"torch.set_num_threads({n})", slot="threads"))
             for n in threads
@@ -112,7 +112,7 @@ def added(recipe: Sequence[Change], change: Change) -> list[Change]:
 
 def _setup(recipe: Sequence[Change]) -> str:
     # Folding makes new weights, which must then get the layout.
-    ordered = sorted(recipe, key=lambda change: change.code != FOLD)
+    ordered = sorted(recipe, key=lambda change: change.code != FOLD_BATCH_NORM)
     return "\n".join(change.code for change in ordered if change.code)
 
 
@@ -129,7 +129,7 @@ def workload(
 
 def code(recipe: Sequence[Change], mode: str, device: str) -> str:
     """The lines for a user's script. Only mixed precision changes the step itself."""
-    have = "`model` is on its device" + " and `optimizer` exists" * (mode != "infer")
+    have = "`model` is on its device" + ("" if mode == "infer" else " and `optimizer` exists")
     parts = [f"# Once, when {have}:\n{_setup(recipe)}"] if _setup(recipe) else []
     if mixed := _autocast(recipe):
         kind, scaled = device.partition(":")[0], mixed == "amp-fp16"

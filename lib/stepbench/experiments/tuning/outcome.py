@@ -61,5 +61,5 @@ class Tuning:
 
     def _repr_html_(self) -> str:
         summary = "<br>".join(map(text.escape, self._summary()))
-        code = f"<pre>{text.escape(self.code)}</pre>" * bool(self.code)
+        code = f"<pre>{text.escape(self.code)}</pre>" if self.code else ""
         return f"<p>{summary}</p>{text.html_table(self._rows())}{code}"

@@ -30,10 +30,10 @@ from stepbench.timing import loops
 from stepbench.workloads import user_model
 
 SECONDS = {"infer": 180, "fwd-bwd": 600, "train": 600}
-COMPILING = 900  # more seconds, with `compile`
-WORTH = math.log1p(comparing.THRESHOLD)
-PLAIN = 0.3  # a log ratio that one round settles
-MOST_ROUNDS, ROUND_S = 8, 0.3
+COMPILE_S = 900  # more seconds, with `compile`
+MIN_GAIN = math.log1p(comparing.THRESHOLD)
+CLEAR_GAIN = 0.3  # a log ratio that one round settles
+MAX_ROUNDS, ROUND_S = 8, 0.3
 
 
 class Screened(NamedTuple):
@@ -42,15 +42,15 @@ class Screened(NamedTuple):
 
 
 def settled(gains: Sequence[float]) -> bool:
-    """Whether more rounds are unlikely to move these log speed-ups across `WORTH`."""
+    """Whether more rounds are unlikely to move these log speed-ups across `MIN_GAIN`."""
     if len(gains) < 3:
-        return min(gains) > PLAIN / len(gains) or max(gains) < -PLAIN / len(gains)
-    return abs(fmean(gains) - WORTH) > 2 * stdev(gains) / math.sqrt(len(gains))
+        return min(gains) > CLEAR_GAIN / len(gains) or max(gains) < -CLEAR_GAIN / len(gains)
+    return abs(fmean(gains) - MIN_GAIN) > 2 * stdev(gains) / math.sqrt(len(gains))
 
 
 def promising(gains: Sequence[float]) -> bool:
     noise = stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else 0.05
-    return fmean(gains) > max(WORTH, noise)
+    return fmean(gains) > max(MIN_GAIN, noise)
 
 
 class Bench:
@@ -82,7 +82,7 @@ class Bench:
     def confirming_s(self) -> float:
         # A pass costs as much as two rounds, and there may be two passes.
         both = self._visit(self.facts["step_s"]) + self._visit(self.step_s)
-        return (rounds.FEWEST_ROUNDS + 6) * (both + max(self.compiling_s.values(), default=0) / 3)
+        return (rounds.MIN_ROUNDS + 6) * (both + max(self.compiling_s.values(), default=0) / 3)
 
     def spare(self) -> float:
         """The seconds that screening may still use, beyond one more change's least need."""
@@ -106,7 +106,7 @@ class Bench:
             times = round_times(timing.fields(), ("before", "after")) if timing.evidence else []
             gains = [math.log(a / b) for a, b in times]
             late = 2 * time.monotonic() - began > until
-            if gains and (settled(gains) or late or len(gains) >= MOST_ROUNDS):
+            if gains and (settled(gains) or late or len(gains) >= MAX_ROUNDS):
                 break
         self.even, before = timing.even, times[-1][0]
         gain = math.exp(fmean(gains))
@@ -121,8 +121,9 @@ class Bench:
             self.eager_s = self.eager_s if any(kept.compiles for kept in recipe) else before
             saved = max(1e-9, self.eager_s - self.step_s)
             self.payback[change.name] = math.ceil(self.compiling_s[change.name] / saved)
-        marked = f"; lowers precision: {check['words']}" * change.lowers_precision
-        return Screened(True, words + marked)
+        if change.lowers_precision:
+            words += f"; lowers precision: {check['words']}"
+        return Screened(True, words)
 
     def confirm(self, recipe: Sequence[Change], progress: bool) -> Comparison:
         seconds = min(comparing.SECONDS, max(0.5, (self.left() - self.confirming_s()) / 3))
@@ -139,7 +140,7 @@ def _doubt(result: Comparison) -> str | None:
         return result.check
     if result.verdict == "faster":
         return None
-    advice = "; more seconds may settle it" * (result.verdict == "inconclusive")
+    advice = "; more seconds may settle it" if result.verdict == "inconclusive" else ""
     return f"{result.verdict} (speed-up {text.span(result.interval)}){advice}"
 
 
@@ -216,7 +217,7 @@ def tune(
     """
     began, mode = time.monotonic(), choose("mode", mode, names.MODES)
     budget = duration(
-        "seconds", SECONDS[mode] + COMPILING * compile if seconds is None else seconds
+        "seconds", SECONDS[mode] + COMPILE_S * compile if seconds is None else seconds
     )
     if isinstance(model, partial) and model.func is user_model.build:
         raise InputError("tune takes the model and its example, as sb.workload does")

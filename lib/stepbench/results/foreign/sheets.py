@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from stepbench.results.record import MOST_BYTES, Damaged
+from stepbench.results.record import MAX_BYTES, Damaged
 
 DELIMITERS = ";,\t|"
 HEADER_WITHIN = 30  # lines that are not blank
 INDEX = re.compile(r"|#|index|level_0|unnamed:_\d+(\.\d+)?|step|iteration|row|no\.?")
 SPACES = str.maketrans("", "", " '\u00a0\u202f")  # which group digits in some countries
-DOUBTFUL = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
+AMBIGUOUS_NUMBER = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 
 # From a line's cells in lower case, and the next line: whether it is the header.
 HeaderTest = Callable[[list[str], str], bool]
@@ -21,8 +21,8 @@ HeaderTest = Callable[[list[str], str], bool]
 
 def read_text(path: Path, most: int | None = None) -> str:
     try:
-        if most is None and path.stat().st_size > MOST_BYTES:
-            raise Damaged(f"{path} is over the limit of {MOST_BYTES // 2**20} MiB; split it")
+        if most is None and path.stat().st_size > MAX_BYTES:
+            raise Damaged(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB; split it")
         with path.open("rb") as file:
             raw = file.read(most)
     except OSError as error:
@@ -98,7 +98,7 @@ class Sheet:
         doubtful, whole = None, False
         for line, cell in self._each(names):
             marks = [char for char in cell if char in ".,"]
-            if DOUBTFUL.fullmatch(cell):
+            if AMBIGUOUS_NUMBER.fullmatch(cell):
                 doubtful = doubtful or (line, cell, marks[0])
             elif marks and marks.count(marks[-1]) == 1:
                 return marks[-1]

@@ -5,7 +5,7 @@ import math
 ELEMENTS = ("H", "C", "N", "O")  # species 0 to 3
 ATOMIC_NUMBERS = (1, 6, 7, 8)
 PADDING = -1
-MOST_ATOMS = 10_000  # in one molecule; the search for neighbours is quadratic
+MAX_ATOMS = 10_000  # in one molecule; the search for neighbours is quadratic
 COINCIDENT = 1e-4  # Two atoms this close have no direction between them.
 
 RADIAL_CUTOFF, RADIAL_ETA = 5.2, 16.0

@@ -29,8 +29,8 @@ def _tensors(species: Any, coordinates: Any) -> tuple[Tensor, Tensor]:
         raise InputError(f"species must be integers, not {species.dtype}")
     if coordinates.dtype not in (torch.float32, torch.float64):
         raise InputError(f"coordinates must be float32 or float64, not {coordinates.dtype}")
-    if species.shape[1] > d.MOST_ATOMS:
-        raise InputError(f"a molecule may have {d.MOST_ATOMS:,} atoms, not {species.shape[1]:,}")
+    if species.shape[1] > d.MAX_ATOMS:
+        raise InputError(f"a molecule may have {d.MAX_ATOMS:,} atoms, not {species.shape[1]:,}")
     return species.long(), coordinates
 
 

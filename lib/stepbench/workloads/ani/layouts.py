@@ -18,7 +18,7 @@ SPECIES = ("species", "atomic_numbers", "numbers")
 ENERGIES = ("wb97x_dz.energy", "energies", "energy")
 CELLS = ("cell", "cells", "lattice", "box")
 COMP6_MARKS = {"hirdipole", "spindensities", "lot"}
-LARGEST_ARCHIVE = 16 * 2**30
+MAX_ARCHIVE_BYTES = 16 * 2**30
 
 
 class Raw(NamedTuple):
@@ -171,7 +171,7 @@ def hdf5(path: Path, key: str | None) -> Iterator[list[Block]]:
 def npz(path: Path, key: str | None) -> Iterator[list[Block]]:
     try:
         with np.load(path, allow_pickle=False) as archive:
-            if sum(member.file_size for member in archive.zip.infolist()) > LARGEST_ARCHIVE:
+            if sum(member.file_size for member in archive.zip.infolist()) > MAX_ARCHIVE_BYTES:
                 raise ValueError("it unpacks to more than 16 GiB")
             wanted = {"coordinates", "pbc", key, *SPECIES, *ENERGIES, *CELLS}
             wanted.update(*(forces_keys(name) for name in (*ENERGIES, key or "")))

@@ -25,7 +25,7 @@ PER_HARTREE = {
     "kj/mol": 4.184 * KCAL_PER_MOL,
 }
 ANGSTROMS = {"angstrom": 1.0, "bohr": 0.529177210903, "nm": 10.0}
-MOST_SLOTS = 400_000_000  # conformers x the widest one's atoms; all of ANI-1x is about 3e8
+MAX_SLOTS = 400_000_000  # conformers x the widest one's atoms; all of ANI-1x is about 3e8
 CHUNK = 4096
 NO_FORCES = "missing forces"
 
@@ -51,8 +51,10 @@ class Molecules:
 
     def __repr__(self) -> str:
         words = f"{text.count(len(self), 'conformer')} of up to {self.species.shape[1]} atoms"
-        words += f", of {self.in_file:,} in the file" * (self.in_file > len(self))
-        words += ", without forces" * (self.forces is None)
+        if self.in_file > len(self):
+            words += f", of {self.in_file:,} in the file"
+        if self.forces is None:
+            words += ", without forces"
         return "; ".join(filter(None, [words, _skips(self.skipped), *self.cautions]))
 
 
@@ -160,7 +162,7 @@ def read_molecules(
     if not file.is_file():
         raise InputError(f"there is no file {file}; name one in a format of {layouts.FORMATS}")
     if limit is not None:
-        whole_number("limit", limit, MOST_SLOTS)
+        whole_number("limit", limit, MAX_SLOTS)
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InputError(f"seed must be a whole number from 0, not {seed!r}")
     if gradients not in (None, True, False):
@@ -195,7 +197,7 @@ def read_molecules(
         parts = [part for part in parts if part.forces is not None]
     if not sum(len(part.numbers) for part in parts):
         why = _skips(+skipped) or f"the formats are {layouts.FORMATS}, with coordinates"
-        hint = "; name the energies with key=" * bool(skipped["a missing energy"])
+        hint = "; name the energies with key=" if skipped["a missing energy"] else ""
         raise InputError(f"{file.name} holds no usable conformer; {why}{hint}")
 
     raw = layouts.join([part for part in parts if len(part.numbers)])
@@ -238,9 +240,9 @@ def _draw(
     ends = np.cumsum([0, *(block.size for block in blocks)])
     total, width = int(ends[-1]), max((block.atoms for block in blocks), default=0)
     wanted = min(limit or total, total)
-    if wanted * width > MOST_SLOTS or total > MOST_SLOTS:
+    if wanted * width > MAX_SLOTS or total > MAX_SLOTS:
         raise InputError(
-            f"{name} has {total:,} conformers of up to {width:,} atoms, past {MOST_SLOTS:,} padded "
+            f"{name} has {total:,} conformers of up to {width:,} atoms, past {MAX_SLOTS:,} padded "
             "atoms; read a subset with limit="
         )
     order = np.arange(total) if wanted == total else np.random.default_rng(seed).permutation(total)

@@ -125,8 +125,8 @@ def _find(file: IO[str], name: str) -> Frames:
                 + remedy
             )
         atoms, offset = int(count[1]), file.tell()
-        if not 1 <= atoms <= d.MOST_ATOMS:
-            raise InputError(f"{name}, line {line}: a molecule has 1 to {d.MOST_ATOMS:,} atoms")
+        if not 1 <= atoms <= d.MAX_ATOMS:
+            raise InputError(f"{name}, line {line}: a molecule has 1 to {d.MAX_ATOMS:,} atoms")
         if "=" not in (comment := next(rows, (0, ""))[1]):
             raise InputError(
                 f"{name}, line {line + 1}: the comment line has no energy=, so this is plain XYZ "

@@ -12,7 +12,7 @@ from stepbench import names
 from stepbench.errors import InputError, Unsupported
 from stepbench.workloads.precision import select
 
-MOST_POINTS = 1_000_000
+MAX_POINTS = 1_000_000
 
 Span = tuple[float, float]
 
@@ -80,9 +80,9 @@ def grid_points(grid: Any, tspan: Span) -> Tensor:
     start, end = tspan
 
     def count(size: float, least: int) -> int:
-        if not least <= size <= MOST_POINTS:
+        if not least <= size <= MAX_POINTS:
             raise InputError(
-                f"the grid must have {least} to {MOST_POINTS:,} points, not {size:,.0f} "
+                f"the grid must have {least} to {MAX_POINTS:,} points, not {size:,.0f} "
                 "(an integer is a count, and a float a step)"
             )
         return math.ceil(size)

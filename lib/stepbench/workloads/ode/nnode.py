@@ -13,7 +13,7 @@ from stepbench.workloads.ode import arguments, marquardt, network
 from stepbench.workloads.ode.rhs import Function, RightSide
 
 METHODS = ("adam", "lbfgs", "lm")
-LARGEST_JACOBIAN = 2**27  # elements
+MAX_JACOBIAN = 2**27  # elements
 
 
 class NNODE(nn.Module):
@@ -123,7 +123,7 @@ class NNODE(nn.Module):
     def _marquardt(self) -> Iterator[None]:
         shapes, t = [weight.shape for weight in self.weights], self.grid
         start = parameters_to_vector(self.weights).detach()
-        if len(t) * len(self.u0) * len(start) > LARGEST_JACOBIAN:
+        if len(t) * len(self.u0) * len(start) > MAX_JACOBIAN:
             raise InputError("lm's Jacobian would pass 1 GiB; use fewer points, or lbfgs")
 
         def unflatten(flat: Tensor) -> list[Tensor]:

@@ -22,11 +22,11 @@ from stepbench.workloads.ode.arguments import Span
 from stepbench.workloads.ode.rhs import Function, RightSide
 
 WIDTH, POINTS, ITERATIONS = 48, 72, 12
-CHECKS, LEAST_CHECKS = 512, 200  # over the whole interval, and in each piece
+CHECKS, MIN_CHECKS = 512, 200  # over the whole interval, and in each piece
 MARGIN = 4  # between the estimated error and the tolerance
 ROUNDINGS = 16  # No piece is asked for an error below so many roundings of u.
 DAMPING = {torch.float64: 1e-15, torch.float32: 3e-7}
-MOST_EQUATIONS = 64
+MAX_EQUATIONS = 64
 
 
 class Piece(NamedTuple):
@@ -133,7 +133,7 @@ class _Marcher:
     def _check(self, piece: Piece) -> Check:
         start, end, first, output = piece
         length = end - start
-        count = max(LEAST_CHECKS, round(CHECKS * length / self.whole))
+        count = max(MIN_CHECKS, round(CHECKS * length / self.whole))
         # The odd stretch keeps them off the fit's points. f may be singular at the very ends.
         angles = (_shares(count) * (1 + 0.382 / count)).clamp(1e-6, 1 - 1e-6)
         t, changes, slopes = self._points(start, end, angles)
@@ -220,7 +220,7 @@ def solve(
     first = arguments.initial_value(u0, device, precision)
     if first.dtype not in DAMPING or first.is_meta:
         raise Unsupported("solve needs fp32 or fp64, on a device that computes")
-    whole_number("the number of equations", len(first), MOST_EQUATIONS)
+    whole_number("the number of equations", len(first), MAX_EQUATIONS)
     fits = min(600, 10 + 40_000 // len(first) ** 2) if max_fits is None else max_fits
     span = arguments.time_span(tspan, first.dtype)
     rhs = RightSide(f, first, span, ode_batch_eval)
@@ -238,8 +238,9 @@ def solve(
         if best.error > before.error / 2 and local < marcher.eps * min(sizes):
             break  # Every piece is down to rounding.
     if best.converged and not MARGIN * best.error <= tol:
+        precision_advice = "" if first.dtype == torch.float64 else ', or use precision="fp64"'
         best.reason = (
             f"its error is about {best.error:.0e}, not safely within tol; raise tol, or shorten "
-            "tspan" + ', or use precision="fp64"' * (first.dtype != torch.float64)
+            f"tspan{precision_advice}"
         )
     return best
