@@ -51,7 +51,11 @@ def _signs_of_a_gpu() -> dict[str, Any]:
 
 
 def why_no_gpu(signs: Mapping[str, Any]) -> str:
-    """`signs` also has torch's `cuda` and `hip` versions, and its `error` on starting CUDA."""
+    """Explain why torch sees no GPU, and what to do about it.
+
+    `signs` is the result of `_signs_of_a_gpu`, plus torch's `cuda` and `hip` versions and the
+    `error` that it raised on starting CUDA.
+    """
     nvidia = bool(signs["driver"]) or signs["nodes"] or "NVIDIA" in signs["cards"]
     if not (nvidia or "AMD" in signs["cards"] or signs["kfd"] is not None):
         return (
@@ -77,7 +81,7 @@ def why_no_gpu(signs: Mapping[str, Any]) -> str:
 
 
 def clock_check(found: Measurement) -> Line:
-    """The phases, from device events on a GPU, must fill the wall time and be as 1 to 3."""
+    """Check that the two phases fill the wall time, and that one takes 3x as long as the other."""
     share = 1 - found.phases["other"] / found.median
     ratio = found.phases["three"] / found.phases["one"]
     words = (
@@ -137,7 +141,7 @@ def _device(device: str, ceilings: machine.Ceilings) -> Iterator[Line]:
 
 
 def examine() -> Iterator[Line]:
-    """One device of each kind is tested."""
+    """Yield the lines of the diagnosis. Of several identical devices, only one is tested."""
     found, ceilings = storage.provenance()["environment"], machine.Ceilings()
     yield from (Line(label, str(words)) for label, words in tables.machine(found).to_numpy())
     if list(found["devices"]) == ["cpu"]:

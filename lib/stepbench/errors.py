@@ -7,7 +7,13 @@ from numbers import Integral, Real
 
 
 class StepbenchError(Exception):
-    """A failure whose message names the cause and the remedy."""
+    """The base of stepbench's errors. Its message names the cause and the remedy.
+
+    try:
+        sb.measure(build)
+    except sb.StepbenchError as error:
+        print(error)
+    """
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback."""
@@ -20,15 +26,31 @@ class Interrupted(KeyboardInterrupt):
 
 
 class InputError(StepbenchError, ValueError):
-    """An argument or a file cannot be used."""
+    """An argument or a file cannot be used. This is also a ValueError.
+
+    sb.measure(build, seconds=-1)  # raises InputError
+    """
 
 
 class Unsupported(StepbenchError):
-    """Raise this from a workload that cannot run here; its case becomes `unsupported`."""
+    """Raise this in a workload that cannot run here. Its case gets the status `unsupported`.
+
+    raise sb.Unsupported("this variant needs CUDA")
+    """
 
 
 class MeasurementError(StepbenchError, RuntimeError):
-    """A case did not finish. `status` is `oom`, `timeout`, `unsupported` or `error`."""
+    """A measurement did not finish. A sweep returns a row for such a case instead of raising.
+
+        try:
+            sb.measure(build)
+        except sb.MeasurementError as error:
+            print(error.status, error.reason)
+
+    Attributes:
+        status: `oom`, `timeout`, `unsupported` or `error`.
+        reason: The cause, in one line.
+    """
 
     def __init__(self, status: str, reason: str) -> None:
         super().__init__(status, reason)

@@ -31,7 +31,7 @@ def family(model: str) -> str:
 
 
 def device(name: object, available: Sequence[str]) -> str:
-    """The full name of a device; `available` lists the best first, which is what `auto` gives."""
+    """Return a device's full name. `auto` gives the first of `available`, which is the best."""
     text = str(name)
     if text == "auto":
         return available[0]

@@ -7,7 +7,7 @@ PACKAGE = Path(__file__).parent
 
 
 def shipped(name: str) -> Path:
-    """`notebooks` or `data`: inside an installed package, or at the top of a checkout."""
+    """Return the `notebooks` or `data` folder of the installed package or of the checkout."""
     return PACKAGE / name if (PACKAGE / name).exists() else PACKAGE.parents[1] / name
 
 

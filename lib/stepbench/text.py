@@ -72,7 +72,7 @@ def listed(items: Iterable[object]) -> str:
 
 
 def escape(value: object) -> str:
-    """Text for HTML. Jupyter typesets text between dollar signs, unless elements part them."""
+    """Escape text for HTML. Each $ gets its own element, so that Jupyter sees no formula."""
     return html.escape(str(value)).replace("$", "<span>$</span>")
 
 
@@ -90,7 +90,7 @@ def html_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> 
 
 
 def markdown(value: object) -> str:
-    """Text for Markdown, on one line. On GitHub it also mentions nobody and links no issue."""
+    """Escape text for one line of Markdown, so that GitHub makes no mention or issue link of it."""
     line = html.escape(" ".join(str(value).split()), quote=False)
     line = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
     return re.sub(r"[@#]", r"\g<0>&#8203;", line)
@@ -108,7 +108,7 @@ def plain_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) ->
 
 
 def anonymous(message: str) -> str:
-    """`message` without folder or host names, which have no place in a record that is shared."""
+    """Remove folder and host names from `message`, so that a record can be shared."""
     home = str(Path.home())
     if len(home) > 1:
         message = re.sub(rf"(?<![\w/]){re.escape(home)}(?![\w.-])", "~", message)

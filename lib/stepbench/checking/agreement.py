@@ -35,11 +35,11 @@ ORDER = (RETURNS, UPDATES, GRADIENTS, AVERAGES, BUFFERS)
 class Verdict(NamedTuple):
     same: bool | None
     words: str
-    failed: frozenset[str] = frozenset()  # what differs at the first update, or what chaos hides
+    failed: frozenset[str] = frozenset()  # what differs at the first update, or is too noisy
 
 
 def level_of(*traces: Trace) -> Level:
-    """The lowest precision that either side used."""
+    """Return the tolerances of the lowest precision that either side used."""
     used = {name for trace in traces for name in trace.precisions}
     used |= {value.dtype for trace in traces for value in trace.results[0].values()}
     level = LEVELS[next((name for name in reversed(LEVELS) if name in used), "float32")]
@@ -69,7 +69,7 @@ def _trains(trace: Trace) -> bool:
 
 
 def twins(ours: Trace, theirs: Trace) -> pairing.Twins:
-    """Of the parameters that matter: those that move, or if none does, those with gradients."""
+    """Pair up the sides' parameters that are updated, or if none is, those that have gradients."""
     trains = _trains(ours) or _trains(theirs)
 
     def active(parameter: Tracked) -> bool:
@@ -112,7 +112,7 @@ def _gaps(ours: Trace, theirs: Trace, pairs: gaps.Pairs) -> list[Gap]:
 
 
 class _Limits:
-    """How large each gap may be: a tolerance, widened to what rounding does to the baseline."""
+    """The limit for each gap: a tolerance, widened by the effect of rounding on the baseline."""
 
     def __init__(self, level: Level, tolerance: float | None, driven: bool) -> None:
         self.level, self.tolerance, self.driven = level, tolerance, driven
@@ -152,7 +152,7 @@ class _Limits:
         return gap.share < 16 * self.level.jitter
 
     def is_rounding(self, gap: Gap) -> bool:
-        """Whether it is tiny on both sides, and in the baseline mostly rounding: a true zero."""
+        """Whether the quantity is really zero: tiny on both sides, and mostly rounding error."""
         noisy = self._own(gap)[0].max() > max(0.7, NOISE_FACTOR * self.usual)
         return self._is_tiny(gap) and (gap.zero or noisy)
 
@@ -161,7 +161,7 @@ class _Limits:
         return np.asarray([gap.error, gap.size] / self.of(gap) * (not self.is_rounding(gap)))
 
     def is_hidden(self, gap: Gap) -> bool:
-        """Whether it is too far off to agree, though rounding explains that."""
+        """Whether the gap is too large to call agreement, although rounding explains it."""
         typical = np.median(gap.error[gap.error > 0]) if gap.error.any() else 0.0
         if self._is_tiny(gap) and self.usual < MAX_GAP / 2 and typical < 1.5 * self._own(gap).max():
             return False  # a sum that nearly cancels, among gradients that do reproduce
@@ -175,7 +175,7 @@ def share(value: float) -> str:
 
 
 def _hint(gap: Gap, step: int, pairs: gaps.Pairs) -> str:
-    """What the records of this parameter say about the cause."""
+    """Suggest a cause of the gap from the records of its parameter."""
     ours, theirs = next(((a, b) for a, b in pairs if id(a) == gap.key), (None, None))
     if ours is None or theirs is None:
         return ""
@@ -195,7 +195,7 @@ def _hint(gap: Gap, step: int, pairs: gaps.Pairs) -> str:
 
 
 def _failure(over: list[Gap], limits: _Limits, pairs: gaps.Pairs) -> str:
-    """The clearest case of each quantity, at the first step that differs."""
+    """Describe the worst gap of each quantity, at the first step where the sides differ."""
     first = {gap[:3]: int(np.argmax(limits.excess(gap).max(0) > 1)) for gap in over}
     step, clauses = min(first.values()), []
     for quantity in ORDER:
@@ -237,7 +237,7 @@ def _agreed(found: list[Gap], limits: _Limits, steps: int) -> str:
 def _candidates_noise(
     found: list[Gap], pairs: gaps.Pairs, theirs: Trace, again: Trace
 ) -> Iterator[Gap]:
-    """The gaps between two traces of the candidate's gradients, in the baseline's terms."""
+    """Yield the gradient gaps between two traces of the candidate, on the baseline's scale."""
     twin = {id(a): id(b) for a, b in pairs}
     own = {gap.key: gap for gap in gaps.gradients(twins(theirs, again).pairs, theirs.driven)}
     for gap in found:
@@ -259,11 +259,12 @@ def judge(
     disturbed: Callable[[int, float], Trace | None],
     tolerance: float | None = None,
 ) -> Verdict:
-    """Both traces must have followed one plan.
+    """Decide whether two traces of the same plan agree. `ours` is the baseline's.
 
-    A network can amplify rounding far past a fixed tolerance. So before a difference counts, it is
-    held against `disturbed(side, jitter)`: side 0, the baseline, with its parameters rounded
-    otherwise. Side 1 is asked only about gradients, if it computes in a lower precision.
+    A network can amplify rounding far beyond a fixed tolerance. So a difference counts only if it
+    is larger than the effect of disturbing the parameters by a rounding error. `disturbed(side,
+    jitter)` gives such a trace of the baseline (0) or the candidate (1). The candidate is disturbed
+    only if it computes in a lower precision and only its gradients differ.
     """
     limits = _Limits(level_of(ours, theirs), tolerance, ours.driven)
     pairs, *single = twins(ours, theirs)
@@ -295,7 +296,7 @@ def judge(
         if not worst or number >= enough:
             break
         if again := disturbed(0, factor * limits.level.jitter):
-            with suppress(Mismatch):  # Then this draw is no yardstick.
+            with suppress(Mismatch):  # Then this trace cannot widen the limits.
                 limits.widen(_gaps(ours, again, twins(ours, again).pairs))
 
     coarser = level_of(theirs).jitter > level_of(ours).jitter
@@ -331,7 +332,7 @@ def judge(
 
 
 def judge_later(ours: Trace, theirs: Trace, tolerance: float | None) -> Verdict:
-    """Two long, brief traces, by their settings and their updates from test gradients."""
+    """Compare two long traces by their optimizer settings and their updates from test gradients."""
     pairs = twins(ours, theirs).pairs
     limits = _Limits(level_of(ours, theirs), tolerance or 0.02, driven=True)
     driven = [(a, b) for a, b in pairs if a.fed == b.fed == {"test"}]

@@ -11,7 +11,10 @@ MATCHED_ELEMENTS = 64  # elements that are looked at to find a tensor's paramete
 
 
 class Paths:
-    """An average stays, element by element, within the range that its parameter went through."""
+    """The range of values that each element of each parameter went through.
+
+    A moving average of a parameter stays within that range.
+    """
 
     def __init__(self, parameters: list[Tracked]) -> None:
         self.by_shape: dict[tuple[int, ...], list[Tracked]] = defaultdict(list)
@@ -23,9 +26,11 @@ class Paths:
             self.ranges[shape] = paths.min(1), paths.max(1)
 
     def attach(self, shape: tuple[int, ...], dtype: str, values: np.ndarray, alone: bool) -> bool:
-        """Add a tensor to the copies of each parameter that it follows. False if there is none.
+        """Record a tensor as a copy of each parameter that it follows; return whether any does.
 
-        One found `alone`, in no module or list of copies, may also be a momentum that began at 0.
+        A tensor that was found `alone`, outside any module or list of copies, could be a momentum
+        buffer. It is therefore not matched with a very small parameter, or with one that began at
+        0.
         """
         group = self.by_shape.get(shape)
         if not group or group[0].values[0].shape != values.shape:

@@ -1,6 +1,6 @@
 """Running the check: each side is traced in a fresh process and judged against the baseline.
 
-One trace a side settles most comparisons. Where it leaves a question, both are traced another way.
+One trace of each side settles most comparisons. Otherwise both are traced again with another plan.
 """
 
 from collections import Counter
@@ -32,7 +32,7 @@ class Call(Protocol):
 
 
 class _Side:
-    """One side's facts, and its traces by their plans."""
+    """One side's counts and times (`facts`), and a cache of its trace under each plan."""
 
     def __init__(self, call: Call, name: str, payload: bytes, plan: Plan) -> None:
         def run(plan: Plan, counted: bool) -> tuple[Trace, Side | None] | None:
@@ -48,7 +48,7 @@ class _Side:
             self._traces[plan] = self.first
 
     def trace(self, plan: Plan) -> Trace | None:
-        """None if the step fails on test gradients."""
+        """Return the trace under `plan`, or None if the step fails on test gradients."""
         if plan not in self._traces:
             found = self._run(plan, False)
             self._traces[plan] = found and found[0]._replace(precisions=self.first.precisions)
@@ -56,7 +56,7 @@ class _Side:
 
 
 def _judge(ours: _Side, theirs: _Side, plan: Plan, tolerance: float | None) -> Verdict | None:
-    """None if test gradients are of no use, as when they reach the update on one side only."""
+    """Judge the sides under `plan`. Return None if test gradients do not work on both."""
     a, b = ours.trace(plan), theirs.trace(plan)
     if a is None or b is None:
         return None
@@ -84,14 +84,17 @@ def _on_real_gradients(ours: _Side, theirs: _Side, plan: Plan, tolerance: float 
 
 
 def _real_plan(side: _Side) -> Plan:
-    """Up to the third update only, since rounding grows from each to the next."""
+    """Plan a trace on real gradients. It ends at the third update, as rounding errors grow."""
     updates = np.flatnonzero(np.any([p.updates.any(1) for p in side.first.parameters], axis=0))
     steps = int(updates[2]) + 1 if len(updates) > 2 else side.first.plan.steps
     return Plan(steps=steps, driven=False)
 
 
 def _masks_are_split_otherwise(ours: Trace, theirs: Trace) -> bool:
-    """As by micro-batches: dropout covers as many elements at each rate, in other portions."""
+    """Whether dropout covers the same number of elements in masks of other sizes.
+
+    That happens when one side splits its batch into micro-batches.
+    """
     totals = [Counter[float](), Counter[float]()]
     for total, trace in zip(totals, (ours, theirs), strict=True):
         for rate, size in trace.dropouts:
@@ -112,14 +115,17 @@ def _rounded_away(ours: _Side, theirs: _Side) -> bool:
 
 
 def _steps_to_follow(doubts: list[schedules.Doubt], step_s: float) -> int:
-    """As far as the last doubt that there is time to reach."""
+    """Return how many steps to run: enough to settle the last doubt that there is time for."""
     wanted = [(d.step + 2, MAX_FOLLOW_S) if d.step else (EPOCH_STEPS, 4 * FOLLOW_S) for d in doubts]
     affordable = [n for n, seconds in wanted if n * step_s <= seconds and n <= MAX_FOLLOW_STEPS]
     return max([*affordable, min(int(FOLLOW_S / step_s), MAX_FOLLOW_STEPS)])
 
 
 def _with_schedules(ours: _Side, theirs: _Side, rest: Verdict, tolerance: float | None) -> Verdict:
-    """Run on to where the learning rates may part, if there is time; else go by the forecast."""
+    """Add the learning-rate schedules to the verdict on the `rest`.
+
+    If there is time, both sides run until their rates may differ. Otherwise the forecast decides.
+    """
     doubts = schedules.doubts(agreement.twins(ours.first, theirs.first).pairs)
     if not doubts:
         return rest
@@ -170,7 +176,7 @@ def _verdict(ours: _Side, theirs: _Side, tolerance: float | None) -> Verdict:
 
 
 class Checker:
-    """Holds the baseline's traces. `facts` are its counts and the times that planning needs."""
+    """Checks candidates against one baseline. `facts` holds the baseline's counts and times."""
 
     def __init__(self, call: Call, name: str, payload: bytes) -> None:
         self._call = call
@@ -180,7 +186,7 @@ class Checker:
     def examine(
         self, name: str, payload: bytes, tolerance: float | None = None, judged: bool = True
     ) -> Side:
-        """A candidate's facts, with its `check`: `same` (True, False or None) and `words`."""
+        """Return a candidate's counts and times, with the result of its `check`."""
         candidate = _Side(self._call, name, payload, self._baseline.first.plan)
         verdict = Verdict(None, "unchecked: the check was turned off")
         if judged:
@@ -192,7 +198,10 @@ class Checker:
 def over_a_pass(
     check: Check, ours: tuple[list[float], int], theirs: tuple[list[float], int], cpu: bool
 ) -> Check:
-    """The check, held against each side's returned numbers and random state in a timed pass."""
+    """Revise a passed check if the sides' returned numbers diverged during a timed pass.
+
+    `ours` and `theirs` each hold the number from every step, and a digest of the random state.
+    """
     if not check["same"] or not (step := loops.parting_step(ours[0], theirs[0])):
         return check
     a, b = ours[0][step - 1], theirs[0][step - 1]

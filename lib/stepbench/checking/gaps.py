@@ -21,11 +21,11 @@ Pairs = list[tuple[Tracked, Tracked]]
 
 
 class Mismatch(Exception):
-    """A difference that no tolerance excuses."""
+    """The sides differ in a way that no tolerance allows, such as in a shape."""
 
 
 class Gap(NamedTuple):
-    """One quantity's distance from the baseline's at each step, as shares of the baseline's."""
+    """How far one quantity is from the baseline's at each step, relative to the baseline's size."""
 
     quantity: str
     label: str
@@ -45,7 +45,10 @@ def _norms(rows: np.ndarray) -> np.ndarray:
 def _apart(
     ours: np.ndarray, theirs: np.ndarray, rounding: float | np.ndarray = 0.0, pooled: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The error and the size of each row. If `pooled`, a small row is held to the others' size."""
+    """Return each row's relative error, and the relative difference between its two norms.
+
+    If `pooled`, a row that is smaller than the average is measured against the average row.
+    """
     a, b = _norms(ours), _norms(theirs)
     typical = a if a.any() else b
     usual = typical[typical > 0].mean() if typical.any() else 1.0
@@ -55,7 +58,7 @@ def _apart(
 
 
 def _bands(values: np.ndarray) -> list[np.ndarray]:
-    """Selections that keep mask values apart from the others, which they would drown."""
+    """Group the values by magnitude, so that large mask values do not hide errors in the rest."""
     sizes = abs(values)
     ordered = np.sort(sizes) if sizes.max() >= MIN_FILL else sizes[:0]
     cuts = ordered[1:][(ordered[1:] >= MIN_FILL) & (ordered[1:] / 8 > ordered[:-1])]
@@ -103,9 +106,11 @@ def returned(ours: Trace, theirs: Trace) -> Iterator[Gap]:
 def _among(
     quantity: str, rows: list[tuple[Tracked, np.ndarray, np.ndarray, float, int]]
 ) -> Iterator[Gap]:
-    """For tensors whose true value may be 0, such as a bias's gradient before a batch norm.
+    """Yield the gaps of tensors whose true value may be 0, judging each beside its neighbours.
 
-    A row holds the baseline's record, both sides' steps, their rounding and their elements.
+    The gradient of a bias before a batch norm is such a tensor. Each row holds the baseline's
+    record, the baseline's and the candidate's values at each step, their rounding error and the
+    number of elements.
     """
     sizes = [[_norms(x).max() / math.sqrt(count) for x in (a, b)] for _, a, b, _, count in rows]
     for index, (tensor, a, b, rounding, count) in enumerate(rows):
@@ -124,7 +129,7 @@ def _among(
 
 
 def gradients(pairs: Pairs, driven: bool) -> Iterator[Gap]:
-    """In a step that trains, only those that go into an update."""
+    """Yield the gaps between gradients. If the step trains, only those used in an update count."""
     trains = any(a.moved for a, _ in pairs)
     rows = []
     for ours, theirs in pairs:
@@ -133,7 +138,7 @@ def gradients(pairs: Pairs, driven: bool) -> Iterator[Gap]:
         if not used.any() or not (ours.has_gradient or theirs.has_gradient):
             continue
         if trains and not (ours.has_gradient and theirs.has_gradient) and ours.fed != theirs.fed:
-            continue  # One side gets them past autograd, so its updates must speak for them.
+            continue  # One side gets them past autograd, so only the updates are compared.
         a, b = (np.array(side.gradients) * used[:, None] for side in (ours, theirs))
         for step, (x, y) in enumerate(zip(ours.received, theirs.received, strict=True)):
             if not driven and x is not None and y is not None:
@@ -143,9 +148,10 @@ def gradients(pairs: Pairs, driven: bool) -> Iterator[Gap]:
 
 
 def _by_element(ours: np.ndarray, theirs: np.ndarray, rounding: np.ndarray) -> np.ndarray:
-    """At each step, the relative error that 2% of the elements exceed, of those that can show one.
+    """Return, for each step, the relative error that the worst 2% of the elements exceed.
 
-    Each element is held against its largest move so far.
+    Each error is relative to the element's largest update so far. Elements whose updates are lost
+    in rounding do not count.
     """
     scale = np.maximum.accumulate(np.maximum(abs(ours), abs(theirs)))
     errors = np.maximum(0, abs(ours - theirs) - rounding) / (scale + 1e-300)
@@ -154,7 +160,7 @@ def _by_element(ours: np.ndarray, theirs: np.ndarray, rounding: np.ndarray) -> n
 
 
 def _decays_otherwise(ours: Tracked, theirs: Tracked) -> bool:
-    """Whether the difference in movement is proportional to the weights, however small it is."""
+    """Whether the updates differ in proportion to the weights, as with another weight decay."""
     start = ours.values[0]
     apart = ours.values[-1] - start - (theirs.values[-1] - theirs.values[0])
     rounding = 2 * epsilon(ours.dtype, theirs.dtype) * len(ours.gradients) * _norms(start)
@@ -166,7 +172,7 @@ def _decays_otherwise(ours: Tracked, theirs: Tracked) -> bool:
 
 
 def updates(pairs: Pairs, driven: bool) -> Iterator[Gap]:
-    """Of the parameters that move by more than they round."""
+    """Yield the gaps between updates, for parameters that change by more than a rounding error."""
     for ours, theirs in pairs:
         if not (ours.moved or theirs.moved):
             continue
@@ -198,7 +204,11 @@ def _copy_error(ours: Tracked, a: Copy, theirs: Tracked, b: Copy, driven: bool) 
 
 
 def averages(pairs: Pairs, driven: bool) -> Iterator[Gap]:
-    """Each side's averages against the other's nearest copy, or else its unmoved start."""
+    """Yield the gaps between moving averages of the weights.
+
+    Each is compared with the other side's closest copy of that parameter, or with its initial
+    value.
+    """
     for ours, theirs in pairs:
         errors = []
         for one, other in ((ours, theirs), (theirs, ours)):
@@ -225,7 +235,7 @@ def averages(pairs: Pairs, driven: bool) -> Iterator[Gap]:
 
 
 def buffers(ours: Trace, theirs: Trace) -> Iterator[Gap]:
-    """A buffer on one side only is no difference, unless it holds normalisation statistics."""
+    """Yield the gaps between buffers. An unpaired one counts only if it is a norm's statistic."""
 
     def short_name(buffer: Tracked) -> str:
         return buffer.name.rpartition(".")[2]
@@ -250,7 +260,7 @@ def buffers(ours: Trace, theirs: Trace) -> Iterator[Gap]:
 
 
 def total_movement(trace: Trace) -> float:
-    """The norm of all parameters' movement, estimated from their samples."""
+    """Estimate the norm of the total change in all parameters, from their sampled elements."""
     return math.sqrt(
         sum(
             math.prod(p.shape) * np.square(p.values[-1] - p.values[0]).mean()
@@ -260,7 +270,7 @@ def total_movement(trace: Trace) -> float:
 
 
 def share_lost(pairs: Pairs) -> float:
-    """How much of all movement is in elements that move on one side and stay put on the other."""
+    """Return the share of the total change that is in elements which change on one side only."""
     lost = whole = 0.0
     for ours, theirs in pairs:
         a, b = (side.values[-1] - side.values[0] for side in (ours, theirs))

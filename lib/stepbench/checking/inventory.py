@@ -12,7 +12,7 @@ WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 def usable(tensor: Tensor | None) -> bool:
-    """Whether it holds floating-point numbers that can be read."""
+    """Whether the tensor holds floating-point numbers that can be read."""
     return (
         tensor is not None
         and not (is_lazy(tensor) or tensor.is_meta or tensor.is_nested)
@@ -23,7 +23,7 @@ def usable(tensor: Tensor | None) -> bool:
 
 
 def kept_with(tensors: list[Tensor]) -> set[int]:
-    """The ids of everything in the lists and dicts that hold mainly these tensors."""
+    """Return the ids of everything in the lists and dicts that hold mainly these tensors."""
     known, found = set(map(id, tensors)), set()
     for holder in gc.get_referrers(*tensors) if tensors else ():
         if issubclass(type(holder), list | dict):
@@ -34,7 +34,10 @@ def kept_with(tensors: list[Tensor]) -> set[int]:
 
 
 class Inventory:
-    """What is alive in this process now. A step is a closure, so there is nobody to ask."""
+    """The modules, optimizers, schedulers and tensors that are alive in this process.
+
+    A step is only a closure, so they are found through the garbage collector.
+    """
 
     def __init__(self) -> None:
         gc.collect()
@@ -67,7 +70,7 @@ class Inventory:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def trainable(self) -> list[tuple[str, Tensor]]:
-        """With their names, found whether or not an optimizer holds them."""
+        """Return the trainable tensors and their names, whether or not an optimizer holds them."""
         found: dict[int, tuple[str, Tensor]] = {}
         for prefix, module in self.modules:
             for name, parameter in module.named_parameters(recurse=False):

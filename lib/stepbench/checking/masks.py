@@ -15,9 +15,10 @@ MAX_ATTENTION_WEIGHTS = 2**27  # More may not fit in memory without a fused kern
 
 @contextmanager
 def alike(draw: bool) -> Iterator[list[tuple[float, int]]]:
-    """Yields a list that gets the rate and size of each mask. Unless `draw`, dropout only scales.
+    """Make dropout draw the same masks on both sides, and yield a list of their rates and sizes.
 
-    A mask is the one that torch draws for a contiguous fp32 tensor, as its unfused attention does.
+    Each mask is the one that torch draws for a contiguous fp32 tensor, as its unfused attention
+    does. If `draw` is false, dropout only scales its input.
     """
     drawn: list[tuple[float, int]] = []
     plain_dropout, plain_attention = functional.dropout, functional.scaled_dot_product_attention

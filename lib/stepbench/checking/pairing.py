@@ -1,4 +1,4 @@
-"""Finding each parameter's and buffer's twin on the other side, whose names may all differ."""
+"""Pairing each parameter and buffer with its twin on the other side, even if the names differ."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -16,7 +16,7 @@ class Twins(NamedTuple):
 
 
 def _distances(ours: list[np.ndarray], theirs: list[np.ndarray]) -> np.ndarray:
-    """Between each row and each other, from 0 to 1."""
+    """Return the distance, from 0 to 1, between each of our rows and each of theirs."""
     a, b = (np.nan_to_num(np.array(side), posinf=0, neginf=0) for side in (ours, theirs))
     left, right = np.linalg.norm(a, axis=1)[:, None], np.linalg.norm(b, axis=1)
     apart = np.sqrt(np.maximum(0, left**2 + right**2 - 2 * a @ b.T))
@@ -30,7 +30,7 @@ def _features(tensor: Tracked) -> list[np.ndarray]:
 
 
 def _assign(ours: list[Tracked], theirs: list[Tracked]) -> list[tuple[Tracked, Tracked]]:
-    """By the nearest start, first gradient and movement. Names decide what those leave open."""
+    """Pair tensors by their initial values, first gradients and total change. Names break ties."""
     if len(ours) == len(theirs) == 1:
         return [(ours[0], theirs[0])]
     from scipy.optimize import linear_sum_assignment
@@ -45,7 +45,7 @@ def _assign(ours: list[Tracked], theirs: list[Tracked]) -> list[tuple[Tracked, T
 def twins(
     ours: list[Tracked], theirs: list[Tracked], kind: Callable[[Tracked], Hashable] = lambda _: None
 ) -> Twins:
-    """Twins are of one `kind` and one shape, apart from dimensions of length 1."""
+    """Pair tensors that have the same `kind` and shape. Dimensions of length 1 are ignored."""
     groups: dict[Hashable, tuple[list[Tracked], list[Tracked]]] = defaultdict(lambda: ([], []))
     for side, tensors in enumerate((ours, theirs)):
         for tensor in tensors:

@@ -45,7 +45,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def sample(tensor: Tensor, most: int) -> np.ndarray:
-    """Its values, or a fixed random sample of them."""
+    """Return the tensor's values, or a fixed random sample of `most` of them."""
     flat = _flat(tensor)
     if len(flat) > most:
         flat = flat[_places(len(flat), most).to(flat.device)]
@@ -54,7 +54,7 @@ def sample(tensor: Tensor, most: int) -> np.ndarray:
 
 
 def _fold(tensor: Tensor, width: int) -> np.ndarray:
-    """Sums with random signs, in which every element counts and distances are about kept."""
+    """Reduce a tensor to `width` sums with random signs, which roughly preserves distances."""
     flat = _flat(tensor)
     if len(flat) <= width:
         return sample(flat, width)
@@ -67,7 +67,7 @@ def _fold(tensor: Tensor, width: int) -> np.ndarray:
 
 
 def _test_gradient(like: Tensor, seed: int, step: int, size: float) -> Tensor:
-    """Some elements are always 0, which lays weight decay bare, and some as small as an `eps`."""
+    """Make a reproducible gradient. Its zeros reveal weight decay, and its tiny values `eps`."""
     pattern = size * np.random.default_rng([seed, step]).normal(size=min(like.numel(), ELEMENTS))
     pattern[3::4] = 0
     pattern[2::16] *= 1e-3
@@ -113,7 +113,11 @@ class _Follower:
 
 
 class Recorder:
-    """Create it after the build, and run each step inside `step`. `spent` is its own time in it."""
+    """Records the parameters, gradients and buffers at each step.
+
+    Create it after the build, and run each step inside `step()`. `spent` is the time that recording
+    added to that step.
+    """
 
     def __init__(self, plan: Plan, wait: Callable[[], None]) -> None:
         self.plan, self.wait, self.found = plan, wait, Inventory()
@@ -194,7 +198,7 @@ class Recorder:
             return _test_gradient(gradient, follower.seed, self.number, size)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling() or _capturing():  # Then its updates must speak for it.
+        if torch.compiler.is_compiling() or _capturing():  # Then only updates are compared.
             return
         with self._off_the_clock():
             scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales by itself.
@@ -238,7 +242,7 @@ class Recorder:
                 record.values.append(record.values[-1])
 
     def _adopt_late(self) -> None:
-        """Modules and optimizers may be made in the first step. Its loose tensors are scratch."""
+        """Follow the modules and optimizers that the first step made, but not its temporaries."""
         self.found = Inventory()
         self.found.tensors = []
         plan, self.plan = self.plan, self.plan._replace(jitter=0.0, calm=False)
@@ -268,7 +272,7 @@ class Recorder:
             hook.remove()
 
     def parameters(self) -> list[Tracked]:
-        """The records, with the copies of each parameter attached and not listed themselves."""
+        """Return the parameters' records. A copy, such as an average, is attached to its source."""
         records = [follower.record for follower in self.followers.values()]
         # Master weights have gradients, but not from autograd, and so count as copies.
         trained = [r for r in records if r.fed] or [r for r in records if r.has_gradient]
@@ -298,7 +302,7 @@ class Recorder:
             attach(loose[key], alone=False)
 
     def forecast(self) -> None:
-        """Attach each parameter's schedule. This uses the schedulers up."""
+        """Attach a learning-rate forecast to each parameter. The schedulers are unusable after."""
         for optimizer in self.found.optimizers:
             found = schedules.forecast(optimizer, self.found.schedulers, self.began)
             for group, schedule in zip(optimizer.param_groups, found, strict=False):

@@ -1,4 +1,4 @@
-"""Learning-rate schedules, which may part long after the steps that the check traces."""
+"""Comparing learning-rate schedules, which may differ only long after the traced steps."""
 
 import math
 import warnings
@@ -16,7 +16,7 @@ PROGRESS = {"last_epoch", "base_lrs", "best", "num_bad_epochs", "cooldown_counte
 
 
 class Doubt(NamedTuple):
-    """A reason to think that the rates will part, which only running further can dispel."""
+    """A reason to expect that the learning rates will differ at a later step."""
 
     words: str
     step: int | None  # by which it would show, if that is known
@@ -33,7 +33,7 @@ def _numbers(value: Any) -> Iterator[int]:
 
 
 def forecast(optimizer: Any, schedulers: list[Any], began: dict[int, int]) -> list[Schedule]:
-    """Step this optimizer's schedulers alone, far ahead. One schedule a group, or none."""
+    """Step the optimizer's schedulers far ahead, and return each parameter group's schedule."""
     own = [s for s in schedulers if getattr(s, "optimizer", None) is optimizer]
     inner = {id(part) for scheduler in own for part in getattr(scheduler, "_schedulers", ())}
     outer = [scheduler for scheduler in own if id(scheduler) not in inner]
@@ -60,19 +60,19 @@ def forecast(optimizer: Any, schedulers: list[Any], began: dict[int, int]) -> li
 
 
 def _parting(ours: np.ndarray, theirs: np.ndarray) -> int | None:
-    """The first index at which two forecasts are clearly apart, or else at all."""
+    """Return the first index where two forecasts differ clearly, or failing that, slightly."""
     a, b = ours[: len(theirs)], theirs[: len(ours)]
     apart = abs(a - b) / np.max([*a, *b, 1e-300])
     return next((int(np.argmax(apart > x)) for x in (0.05, 1e-6) if (apart > x).any()), None)
 
 
 def _when(schedule: Schedule, index: int, steps: int) -> int:
-    """The step by which that entry of the forecast is in force, at the pace seen in `steps`."""
+    """Estimate the training step at which entry `index` of the forecast takes effect."""
     return steps + (index + 2) * math.ceil((steps + 1) / schedule.advanced)
 
 
 def _of_two(ours: Schedule, theirs: Schedule, steps: int) -> Doubt | None:
-    """Both sides step their schedulers, or neither has yet."""
+    """Compare the schedules when both sides step a scheduler, or neither has stepped one yet."""
     if (index := _parting(ours.rates, theirs.rates)) is not None:
         rates = settings.contrast(ours.rates[index], theirs.rates[index])
         if not ours.advanced:
@@ -97,7 +97,7 @@ def _of_two(ours: Schedule, theirs: Schedule, steps: int) -> Doubt | None:
 
 
 def _of_one(schedule: Schedule, side: str, other: Tracked) -> Doubt | None:
-    """The other side has no scheduler that it steps, but may set the rate by hand."""
+    """Compare the schedules when only `side` uses a scheduler. The other may set rates by hand."""
     steps, rates = len(other.settings), schedule.rates
     seen = [found.get("lr") for found in other.settings if found]
     now = seen[-1] if seen and seen[-1] else rates[0]

@@ -19,7 +19,7 @@ class Difference(NamedTuple):
 
 
 def plain(value: Any) -> Any:
-    """Numbers, text and sequences of them as plain values; anything else is None."""
+    """Convert numbers, text and sequences of them to plain values, and anything else to None."""
     if isinstance(value, bool | int | str):
         return value
     if isinstance(value, list | tuple):
@@ -57,7 +57,10 @@ def contrast(ours: Any, theirs: Any) -> str:
 
 
 def _would_show(name: str, steps: list[tuple[Any, Any]], spacing: float) -> bool:
-    """Whether updates that agree prove that the step makes up for this setting elsewhere."""
+    """Whether this difference in a setting is large enough to show in the updates.
+
+    If it is, and the updates still agree, then the step compensates for it elsewhere.
+    """
     if name == "lr":
         return any(not close(a.get(name), b.get(name), 0.25) for a, b in steps)
     decays = [(a.get("lr") or 0) * ((a.get(name) or 0) - (b.get(name) or 0)) for a, b in steps]

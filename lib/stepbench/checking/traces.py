@@ -14,7 +14,7 @@ def epsilon(*dtypes: str) -> float:
 
 
 class Plan(NamedTuple):
-    """How a side is traced. The baseline's first trace settles `steps` and `large_from`."""
+    """How to trace a side. The baseline's first trace decides `steps` and `large_from`."""
 
     steps: int | None = None
     large_from: int | None = None  # the step from which test gradients are large enough to clip
@@ -51,7 +51,7 @@ class Copy(NamedTuple):
 
 @dataclass(eq=False)
 class Tracked:
-    """A parameter or a buffer. Each list has an entry for each step; `values` also the start."""
+    """The record of a parameter or buffer, by step. `values` starts with the initial value."""
 
     name: str  # empty outside a module
     shape: tuple[int, ...]

@@ -26,7 +26,7 @@ RETURNED_ELEMENTS = 2**20
 
 
 def returned(result: Any, prefix: str = "") -> dict[str, Returned]:
-    """The comparable values in what a step returned, by their place in it."""
+    """Return the comparable values in a step's result, keyed by their path in it."""
     found: dict[str, Returned] = {}
     for path, leaf in tree_flatten_with_path(result)[0]:
         place = prefix + keystr(path)
@@ -50,7 +50,7 @@ def returned(result: Any, prefix: str = "") -> dict[str, Returned]:
 
 
 def _precisions(ran: Survey) -> list[str]:
-    """The dtypes in use, and those that flags put in the place of float32."""
+    """Return the dtypes that the step used, including those that flags substitute for float32."""
     as_bf16 = ran["device"] == "cpu" and ran["flags"]["mkldnn_matmul"] == "bf16"
     used = list(ran["dtypes"])
     if ran["tf32"]:
@@ -61,7 +61,7 @@ def _precisions(ran: Survey) -> list[str]:
 
 
 class _Steps:
-    """Runs a built step under a recorder, and decides for how long if the plan does not say."""
+    """Runs a built step under a recorder, and chooses the number of steps if the plan has none."""
 
     def __init__(self, step: Step, plan: Plan, clock: Clock) -> None:
         self.step, self.plan, self.clock = step, plan, clock
@@ -99,7 +99,7 @@ class _Steps:
         return taken < MAX_STEPS and spent < (MAX_S if expected else CHEAP_S)
 
     def end_on_large_gradients(self) -> Plan:
-        """One more update, to wake any clipping. Returns the plan that other traces must follow."""
+        """Run one update on large gradients, to trigger clipping. Return the plan as it ran."""
         taken, driven = len(self.times), self.recorder.fed
         if self.plan.steps is None and not (driven and self.updates):
             return self.plan._replace(steps=taken)
@@ -114,15 +114,15 @@ class _Steps:
         return self.plan._replace(steps=len(self.times), large_from=taken + 1)
 
     def undo_large_gradients(self) -> None:
-        """They can leave weights on which one more step, for counting, would overflow."""
+        """Restore the weights from before the large gradients, so that the next step is finite."""
         for tensor, values in self.before:
             tensor.data.copy_(values)
 
 
 def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side | None] | None:
-    """Build from a fixed seed and follow the plan. Also returns what planning rounds needs.
+    """Build the side from a fixed seed and trace it. If `counted`, also return counts and times.
 
-    None if the step failed after it was fed test gradients, which may be why.
+    The result is None if the step failed after it got test gradients, since they may be the cause.
     """
     peak, clock = memory.Peak(), Clock(devices.in_use)
     with masks.alike(plan.masks) as drawn:

@@ -26,7 +26,7 @@ def path(value: str) -> Path:
 
 
 def complain(lines: list[str]) -> int:
-    """Print them to stderr. Returns the exit status of a command that failed for these reasons."""
+    """Print the lines to stderr. Return the exit status: 1 if there are any, and otherwise 0."""
     for line in lines:
         print(f"stepbench: {line}", file=sys.stderr)
     return int(bool(lines))
@@ -39,7 +39,11 @@ def words(value: str) -> list[str]:
 
 
 def models(value: str) -> list[str]:
-    """A file's name may hold spaces. A module may lie in the working folder, also for kernels."""
+    """Split a list of models, but keep a file name with spaces whole.
+
+    If one is `module:function`, put the working folder on the import path, for notebook kernels
+    too.
+    """
     found = [value] if os.path.isfile(value.rpartition(":")[0]) else words(value)
     if (
         any(":" in name and ".py:" not in name for name in found)

@@ -1,4 +1,4 @@
-"""`stepbench classic`: pytorch-gpu-benchmark's run, written as its files."""
+"""`stepbench classic`: measure as pytorch-gpu-benchmark does, and write files in its format."""
 
 import json
 import platform
@@ -67,7 +67,7 @@ def _system_info(device: str, started: str) -> str:
 
 
 def _claim(folder: Path, protocol: Protocol, card: str) -> None:
-    """One config.json and one system_info.txt must be true of every file in the folder."""
+    """Refuse a folder with other settings or hardware, since its files share one config.json."""
     old = files.config(folder) or {}  # Another program's is refused, and so not overwritten.
     named = [m for path in folder.glob("*.csv") if (m := files.NAME.fullmatch(path.name))]
     own = files.NAME.fullmatch(files.file_name(card, 1, "half", "train"))

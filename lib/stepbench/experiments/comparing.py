@@ -59,9 +59,10 @@ def obtain(
     tolerance: float | None = None,
     progress: bool | str = True,
 ) -> storage.Kept:
-    """The record of a comparison: the one at `path` if it is current, or else a new one.
+    """Return the comparison stored at `path` if it is current. Otherwise measure and store it.
 
-    With `keep_others`, the file's name also follows the sides, so that it replaces no others.
+    With `keep_others`, the file's name includes a digest of the sides, so that a comparison of
+    other workloads under the same name is not replaced.
     """
     if steps is not None and whole_number("steps", steps, rounds.MAX_STEPS) < rounds.MIN_STEPS:
         steps = rounds.MIN_STEPS
@@ -105,7 +106,7 @@ def obtain(
         path = path.with_stem(f"{path.stem}-{prints[0].digest[:8]}")
 
     def holds(old: record.Record) -> bool:
-        """A setting may have changed the results, and neither the counts nor the time."""
+        """Run the check again, since a setting can change the results but no count or time."""
         if old["status"] != "ok" or not checked:
             return True
         try:
@@ -146,17 +147,32 @@ def compare(  # type: ignore[misc]
     fresh: bool = False,
     progress: bool = True,
 ) -> Comparison | Comparisons:
-    """Say whether a loop of the candidate's steps is faster, and computes the same thing.
+    """Find out whether a loop of the candidate's steps is faster, and computes the same thing.
 
         sb.compare(build, lambda: build(fused=True), steps=500)
 
-    Each side is a workload. Several candidates, as a dict or a list, give a dict of comparisons.
-    `seconds` is the budget; small, even steps take up to twice that. `steps` is how far into
-    training the verdict must reach: by default about 120 steps, or fewer if they are slow.
-    A change within `threshold` counts as the same. `tolerance` replaces the relative error that
-    the check allows, and `check` may name the candidates to check. `timeout` bounds each build and
-    each stretch of steps. With `out`, the comparison is stored under `name`, and unless `fresh` is
-    set it is reused while nothing about it changes.
+    Args:
+        baseline: The workload to compare against: a function that builds and returns a step.
+        candidate: The changed workload, or a dict or list of up to 32 of them.
+        seconds: The time budget. A comparison of small, even steps takes up to twice as long.
+        steps: The number of training steps that the verdict must cover. The default is about
+            120, and fewer if the steps are slow.
+        threshold: The relative change in time that still counts as the same.
+        check: Whether to check that the results agree, or the names of the candidates to check.
+        tolerance: The relative error that the check allows. The default depends on the precision.
+        timeout: The seconds allowed for each build and each burst of steps, beyond the time that
+            those steps should take. The default is 600 plus four times `seconds`.
+        baseline_name: The baseline's name in tables and messages.
+        out: A folder to store the comparison in. A stored one is reused while it is current.
+        name: The name to store the comparison under.
+        fresh: Measure again even if a stored comparison is current.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Comparison`, or `Comparisons` if the candidates are a dict or a list.
+
+    Raises:
+        MeasurementError: A side crashed, ran out of memory or timed out.
     """
     _share("threshold", threshold)
     sides = name_sides(baseline, candidate, str(baseline_name))

@@ -21,16 +21,17 @@ from stepbench.timing import inputs
 LIBRARIES = {"stepbench", "torch", "torchvision", "numpy", *sys.stdlib_module_names}
 # A change in these packages and modules makes every stored result out of date.
 MEASURING_CODE = (
-    *("timing", "processes", "checking", "results/case_stats"),
+    *("timing", "processes", "checking", "names", "results/case_stats"),
     *(f"experiments/{name}" for name in ("fingerprint", "measuring", "rounds", "series")),
 )
 
 
 class Fingerprint:
-    """`digest` covers the values, and `paths` are the files and folders that they name.
+    """A digest of some values, including the code and closures of any functions among them.
 
-    `workloads` names the built-in ones among them, and `users` says that there is other code.
-    A pickle would not do: it holds a notebook cell's file name and the addresses of tensors.
+    `paths` holds the files and folders that the values name, and `workloads` the built-in workloads
+    that they use. `users` is true if they include a user's own code. Hashing a pickle would not
+    work, since it holds a notebook cell's file name and the addresses of tensors.
     """
 
     def __init__(self, *values: Any) -> None:
@@ -166,7 +167,7 @@ def _sources(part: str) -> list[bytes]:
 
 @cache
 def _imported(workload: str) -> set[str]:
-    """The built-in workloads that this one imports."""
+    """Return the built-in workloads that this workload imports."""
     nodes = (
         node for code in _sources(f"workloads/{workload}") for node in ast.walk(ast.parse(code))
     )
@@ -191,9 +192,9 @@ def _code_digest(workloads: frozenset[str]) -> str:
 
 
 def own_code(prints: Sequence[Fingerprint]) -> list[str]:
-    """Digests of the timing code, and of the built-in workloads that these values use.
+    """Return digests of the timing code, and of the built-in workloads that these values use.
 
-    A built-in workload is not probed, so the files that it is given count too.
+    A built-in workload is not probed before reuse, so the files passed to it are hashed too.
     """
     paths = [] if any(p.users for p in prints) else sorted(x for p in prints for x in p.paths)
     workloads = frozenset(name for each in prints for name in each.workloads)

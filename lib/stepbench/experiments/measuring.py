@@ -28,7 +28,10 @@ def limits(seconds: float, timeout: float | None) -> tuple[float, float]:
 
 
 def workers_of(build: Build, params: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
-    """The ranks to start, and the other parameters. A workload that takes `workers` keeps it."""
+    """Split `params` into the number of ranks to start and the workload's own parameters.
+
+    If the workload itself accepts `workers`, that stays one of its parameters.
+    """
     rest = dict(params)
     if "workers" not in rest or not callable(build):
         return 1, rest
@@ -80,7 +83,7 @@ def run_case(
     timeout: float,
     ceilings: machine.Ceilings,
 ) -> CaseFields:
-    """The measured fields of one case. A failure raises MeasurementError."""
+    """Measure one case and return its fields. A failure raises MeasurementError."""
     payload = pack(build, params)
     if workers > 1:
         job = {"payload": payload, "seconds": seconds, "timeout": timeout}
@@ -93,7 +96,7 @@ def run_case(
         if _may_vary(case):
             counted_step_s = fmean(case["samples"]) + COUNTING_S * (case["ops"] or 0)
             budget = max(5, int(seconds / counted_step_s))
-            with suppress(MeasurementError), Worker() as worker:  # Its times stand all the same.
+            with suppress(MeasurementError), Worker() as worker:  # If this fails, keep the times.
                 where = case["covers"], case["period"], budget
                 case["flops"], case["flops_vary"] = worker.call(
                     remote.case.recount, payload, *where, timeout=timeout
@@ -120,10 +123,26 @@ class Details(CaseFields):
 
 @dataclass(frozen=True, repr=False)
 class Measurement:
-    """Times are seconds. `details` holds every measured field, as docs/results.md lists them.
+    """The times, phases and memory of one workload, as `measure` returns them. Times are seconds.
 
-    `median` and its `phases` describe a typical step, synchronised at both ends. `loop` and
-    `loop_phases` describe the mean step of a plain loop, and `throughput` follows from `loop`.
+        result = sb.measure(build)
+        result.median, result.loop, result.phases
+
+    Attributes:
+        samples: The time of every timed step, with the devices synchronised at both ends.
+        median: The median of `samples`, which describes a typical step.
+        mean: The mean of `samples`.
+        interval: The 95% interval of the median.
+        phases: The time of each phase in a typical step. They add up to `median`.
+        first_step: The time of the first step, which includes compiling and autotuning.
+        peak_memory: The peak number of bytes in use after the warm-up.
+        flops: The floating-point operations in a step, or None if they could not be counted.
+        devices: The devices that the step used.
+        cautions: Reasons to doubt the figures, such as drift, noise or NaN.
+        details: Every measured field; docs/results.md lists them.
+        loop: The mean step of a plain loop, including slow steps and waits for data.
+        loop_phases: The time of each phase in that mean step.
+        throughput: Samples a second in that loop.
     """
 
     samples: list[float]
@@ -148,7 +167,7 @@ class Measurement:
 
     @property
     def throughput(self) -> float | None:
-        """Samples a second, if the step says how many it has."""
+        """Samples a second, or None if the number of samples in a step is not known."""
         return self.details["items"] / self.loop if self.details["items"] else None
 
     def _rows(self) -> list[tuple[str, str]]:
@@ -206,8 +225,21 @@ def measure(
 ) -> Measurement:
     """Time the step that `build(**params)` returns, in a fresh process.
 
-    `seconds` is the budget for sampling; building and warming up come on top. A case that fails,
-    or outlasts `timeout`, raises MeasurementError. Several `workers` each run the step, together.
+        def build(size=256):
+            x = torch.randn(size, size)
+            return lambda: x @ x
+
+        sb.measure(build, params={"size": 512})
+
+    Args:
+        build: The workload: a function that does the set-up and returns the step to time.
+        seconds: The time budget for sampling. Building and warming up take extra time.
+        params: Keyword arguments for `build`.
+        timeout: The seconds allowed in all. The default is 600 plus four times `seconds`.
+        workers: The number of processes that run the step together; see `replicate`.
+
+    Raises:
+        MeasurementError: The workload crashed, ran out of memory, timed out or is unsupported.
     """
     seconds, timeout = limits(seconds, timeout)
     count, params = workers_of(build, params or {})

@@ -17,7 +17,19 @@ from stepbench.processes.worker import Worker
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """`top` has a name, its share of all kernels' or operators' time, and its calls a step."""
+    """The kernels or operators that take most of a step's time, as `profile` returns them.
+
+        result = sb.profile(build)
+        result.verdict, result.busy_share
+
+    Attributes:
+        step_s: The seconds that a step takes without the profiler.
+        device: The device that the step ran on.
+        busy_share: The share of the step in which the device was busy. It is None on a CPU and
+            on MPS.
+        kind: Whether `top` lists the device's kernels or the host's operators.
+        top: For each of the most costly ones, its name, its share of the time and its calls a step.
+    """
 
     step_s: float
     device: str
@@ -43,7 +55,7 @@ class Profile:
         return f"{self.device} is busy for {share} of {step}: it is bound by {bound}."
 
     def rows(self) -> list[tuple[str, ...]]:
-        """With a header."""
+        """Return `top` as rows of text, with a header row first."""
         rows = [(text.percent(share), f"{calls:,.10g}", name) for name, share, calls in self.top]
         return [("share", "calls a step", self.kind), *rows]
 
@@ -62,7 +74,16 @@ def profile(
     trace: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
 ) -> Profile:
-    """Profile a few warm steps in a fresh process. `trace` names a file for a Chrome trace."""
+    """Profile a few warm steps in a fresh process, to see whether the host or device limits them.
+
+        sb.profile(build, trace="step.json")
+
+    Args:
+        build: The workload: a function that does the set-up and returns the step.
+        params: Keyword arguments for `build`.
+        trace: A file to write a Chrome trace to. Perfetto opens it.
+        timeout: The seconds allowed in all. The default is about 600.
+    """
     path = None if trace is None else Path(trace).expanduser().absolute()
     if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
         raise InputError(f"cannot write the trace to {path}; name a file in a folder that exists")

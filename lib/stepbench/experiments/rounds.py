@@ -25,8 +25,8 @@ ROUND_S = 0.125  # sampling for each side in a short round, at the least
 BURST_S = 0.003
 TURN_S = 0.03  # a side's turn in a pass, long enough to make up for cold caches
 WARM_S = 0.02
-PASS_S = 6.0
-MAX_PAUSE_GAIN = 1.3
+PASS_S = 6.0  # A pass may take this long whatever the budget.
+MAX_PAUSE_GAIN = 1.3  # A side that gains more from taking turns works in the background.
 MAX_BUDGETS = 1.8  # The whole comparison aims to end within this many budgets.
 
 Sides = Mapping[str, Side]
@@ -42,16 +42,16 @@ def _blaming(side: str) -> Iterator[None]:
 
 
 def order(sides: Sequence[str], turn: int) -> list[str]:
-    """Forwards, then backwards, then the same from the next side: no side keeps a place."""
+    """Return the sides' order in a turn. It reverses and rotates, so that none is favoured."""
     shift = turn // 2 % len(sides)
     rotated = [*sides[shift:], *sides[:shift]]
     return rotated[::-1] if turn % 2 else rotated
 
 
 def schedule(seconds: float, sides: Sequence[Side]) -> tuple[int, float]:
-    """The most short rounds that a budget buys, and the sampling time of each.
+    """Return how many short rounds fit in the budget, and the sampling time of each.
 
-    Rounds are the evidence, so there are many, unless one costs far more to set up than to sample.
+    More rounds give a tighter interval, so they are kept short unless building the sides is slow.
     """
     setup = sum(side["build_s"] + side["first_step_s"] + side["step_s"] for side in sides)
     length = max(ROUND_S * len(sides), setup / 2, 2 * sum(side["step_s"] for side in sides))
@@ -60,7 +60,7 @@ def schedule(seconds: float, sides: Sequence[Side]) -> tuple[int, float]:
 
 
 def reach(seconds: float, sides: Collection[Side]) -> int:
-    """How many steps a pass runs: more than usual for quick steps, and fewer for slow ones."""
+    """Return the number of steps in a pass: more for quick steps, and fewer for slow ones."""
     each = max(1e-4, sum(side["step_s"] for side in sides))
     if PASS_S / each >= loops.REACH / 2:  # A small budget is no reason to miss a periodic cost.
         seconds = max(seconds, PASS_S / 2)
@@ -69,7 +69,7 @@ def reach(seconds: float, sides: Collection[Side]) -> int:
 
 
 def fit_together(sides: Sequence[Side]) -> bool:
-    """Judged beforehand, since WSL and macOS swap instead of failing."""
+    """Estimate whether all sides fit in memory at once. WSL and macOS would swap, not fail."""
     for device in {device for side in sides for device in side["needs"]}:
         users = [side for side in sides if device in side["needs"]]
         needs = sum(side["needs"][device] for side in users)
@@ -79,7 +79,7 @@ def fit_together(sides: Sequence[Side]) -> bool:
 
 
 class _Exhausted(Exception):
-    """The baseline cannot run as many steps as a pass would like, say for lack of data."""
+    """The baseline failed before the end of a pass, for example because its data ran out."""
 
 
 class _Builds:
@@ -99,9 +99,10 @@ class _Builds:
 
 
 class Trial:
-    """The evidence on some sides, the baseline first. Each call of `take` adds a pass or a round.
+    """The timings of a comparison's sides so far. Each call of `take` adds a pass or a round.
 
-    `steps` is how far a pass goes; without it, `seconds` decides.
+    The first side is the baseline. `steps` is the length of a pass; by default it follows from
+    `seconds`.
     """
 
     def __init__(
@@ -133,7 +134,7 @@ class Trial:
         return [times_of(each[name]) for each in rounds or self.plain + self.paired]
 
     def _can_pause(self) -> bool:
-        """Work in the background goes on while a side waits, and its steps would look quicker."""
+        """Whether the sides may take turns. Background work would get ahead while a side waits."""
         if not all(side["can_pause"] for side in self.plain[0].values()):
             return False
         paused = self.paired + self.short
@@ -144,7 +145,7 @@ class Trial:
         )
 
     def _stalling(self) -> list[str]:
-        """The sides with slow steps that come by chance or by the clock, and not by number."""
+        """Return the sides whose slow steps come at random or on a timer, not at fixed steps."""
 
         def shares(name: str) -> list[float]:
             passes = self._times(name)
@@ -158,7 +159,7 @@ class Trial:
 
     @property
     def even(self) -> bool:
-        """Whether short rounds can stand for the loop."""
+        """Whether the steps are so alike that short rounds represent the whole loop."""
         return self.assume_even or (
             bool(self.plain)
             and self._can_pause()
@@ -167,7 +168,10 @@ class Trial:
         )
 
     def _pairing_is_fair(self) -> bool:
-        """Turns would empty a device's queue, and move a cost that goes by the wall clock."""
+        """Whether the sides may take turns within a pass without changing what is measured.
+
+        Turns would let a device's queue run empty, and would shift work that runs on a timer.
+        """
         if not (self.together and self._can_pause()) or self._stalling():
             return False
         if any(side["device"] != "cpu" for side in self.sides.values()):
@@ -208,7 +212,7 @@ class Trial:
     # Taking more
 
     def take(self, seconds: float) -> None:
-        """Add what the evidence needs next. A short round samples for `seconds`."""
+        """Run the next pass or round that is needed. A short round samples for `seconds`."""
         number = len(self.plain + self.paired + self.short)
         turn = order(list(self.payloads), number)
         try:
@@ -239,7 +243,11 @@ class Trial:
             self.plain.append({name: self._pass([name])[name] for name in turn})
 
     def _only_fails_together(self, error: MeasurementError, turn: list[str]) -> bool:
-        """Memory may be short, or a GPU may take one process. A chance failure is a crash."""
+        """Whether `error` happened only because all sides were loaded at once.
+
+        Memory may be short, or a GPU may allow one process only. A failure that does not repeat is
+        an ordinary crash.
+        """
         shared = self.together and (self.even or (self.plain and self._pairing_is_fair()))
         if not shared or error.status == "timeout":
             return False
@@ -282,7 +290,7 @@ class Trial:
             }
 
     def _pass(self, names: Sequence[str]) -> Round:
-        """The same step numbers on each side, in turns if there are several."""
+        """Time the same step numbers on each of these sides, in turns if there are several."""
         size = total = self.steps - self.warm
         if len(names) > 1:
             size = math.ceil(TURN_S / min(median(self._times(name)[0]) for name in names))
@@ -310,7 +318,7 @@ class Trial:
         return taken
 
     def _stop_earlier(self, name: str, error: MeasurementError, builds: _Builds) -> None:
-        """If the baseline's own loop ends before the default reach, so does the verdict."""
+        """Shorten the passes if the baseline's loop fails before the default number of steps."""
         if error.died or error.status != "error":
             return
         with suppress(MeasurementError):
@@ -332,7 +340,7 @@ def examine(
     unchecked: Collection[str],
     tolerance: float | None,
 ) -> dict[str, Side]:
-    """Each side's counts and first times, and each candidate's check."""
+    """Return each side's counts and first step times, and check each candidate's results."""
 
     def call(name: str, function: Callable[[*Args], Result], *args: *Args) -> Result:
         with _blaming(name), Worker() as worker:
@@ -356,7 +364,7 @@ def run(
     tolerance: float | None = None,
     advance: Callable[[int, int], None] = lambda done, total: None,
 ) -> ComparisonFields:
-    """The measured fields of a comparison. The first payload is the baseline's."""
+    """Check and time the sides, and return the record's fields. The baseline's payload is first."""
     end = time.monotonic() + MAX_BUDGETS * seconds
     sides = examine(payloads, timeout, unchecked, tolerance)
     trial = Trial(payloads, sides, seconds, timeout, steps)

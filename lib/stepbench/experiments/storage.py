@@ -1,4 +1,4 @@
-"""Storing a result of any kind, and reusing it while it is still true."""
+"""Storing a result of any kind, and reusing it while its inputs are unchanged."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,24 +14,26 @@ from stepbench.processes.worker import Worker
 from stepbench.results import record, reuse, store
 from stepbench.timing import host
 
-MAX_PROBES = 3  # One that noise slowed down does not cost a whole measurement.
+MAX_PROBES = 3  # Noise may slow a probe, so it is repeated before the result is given up.
 
 
 class Request(NamedTuple):
-    """A result that is wanted. Without a `path`, it is only measured."""
+    """A request for one result. Without a `path`, the result is neither stored nor reused."""
 
     path: Path | None
-    prints: Sequence[Fingerprint]  # of all that decides it, beside stepbench and the machine
+    prints: Sequence[Fingerprint]  # of its inputs, apart from stepbench and the machine
     payloads: Callable[[], Sequence[bytes]]  # its workloads, for the probe
     seconds: float
     timeout: float
     fresh: bool = False
-    reach: int | None = None  # the steps that the probe must run; 1 if they differ by design
+    reach: int | None = None  # the steps that the probe must run; 1 if steps differ by design
     fields: dict[str, Any] | None = None  # what its record holds even after a failure
     holds: Callable[[record.Record], bool] = lambda old: True  # a last test before it is reused
 
 
 class Kept(NamedTuple):
+    """A result that `obtain` measured or reused."""
+
     record: record.Record
     reused: bool
     error: MeasurementError | None
@@ -64,7 +66,7 @@ def provenance() -> dict[str, Any]:
 
 @contextmanager
 def opened(folder: Path | None) -> Iterator[None]:
-    """Hold a run's folder while results are obtained in it."""
+    """Lock a run's folder for the `with` block, and remove files that were left half-written."""
     if folder is None:
         yield
         return
@@ -77,7 +79,7 @@ def opened(folder: Path | None) -> Iterator[None]:
 
 
 def _stored(path: Path) -> record.Record | None:
-    """The record at `path`. A damaged one is named and set aside, to be measured again."""
+    """Read the record at `path`. A damaged one is reported and renamed, and gives None."""
     if not path.exists():
         return None
     try:
@@ -92,7 +94,7 @@ def _stored(path: Path) -> record.Record | None:
 
 
 def _probe(request: Request) -> reuse.Probe:
-    """No key can cover all that a user's code depends on, so that code is run briefly."""
+    """Run a user's workloads briefly, to notice changes that the reuse key cannot see."""
 
     def signature(payload: bytes) -> Any:
         try:
@@ -134,9 +136,9 @@ def _measure(request: Request, produce: Callable[[], Mapping[str, Any]]) -> Kept
 
 
 def obtain(request: Request, produce: Callable[[], Mapping[str, Any]]) -> Kept:
-    """The stored record if it is still true, or else what `produce` measures.
+    """Return the stored record if it is current. Otherwise call `produce` and store the result.
 
-    Call it inside `opened`. A failure is stored beside a good record, never over it.
+    Call this inside `opened`. A failure is stored beside a good record, never over it.
     """
     if (path := request.path) is None:
         return _measure(request, produce)

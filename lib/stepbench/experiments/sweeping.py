@@ -71,9 +71,9 @@ def name_of(build: Build) -> str:
 
 
 def plan(build: Build, grid: Grid, workload: str) -> list[Case]:
-    """Every case of the grid, checked, and each of them once."""
+    """Return the cases of the grid, with their parameters checked and duplicates removed."""
     cases: dict[str, Case] = {}
-    namesakes: dict[str, list[str]] = {}  # Two lambdas, say, have one name and must stay apart.
+    namesakes: dict[str, list[str]] = {}  # Different values, such as lambdas, may share a name.
     for given in combinations(grid):
         workers, given = workers_of(build, given)
         params, shown, identity = resolve(build, given), {}, {}
@@ -111,17 +111,30 @@ def sweep(
     inputs: Iterable[str | os.PathLike[str]] = (),
     progress: bool | str = True,
 ) -> pd.DataFrame:
-    """Measure `build(**combination)` for each combination in `grid`; one row for each.
+    """Measure `build(**combination)` for each combination in `grid`, each in a fresh process.
 
-    With `out`, each case is stored as it ends, and one that is stored and still current is reused
-    unless `fresh` is set. `inputs` names files or folders whose change should always count.
-    `seconds` and `timeout` apply to each case; one that fails becomes a row.
+        sb.sweep(build, {"size": [64, 256], "batch": [1, 32]}, out="reports/local-mine")
+
+    Args:
+        build: The workload: a function that does the set-up and returns the step to time.
+        grid: A dict from each parameter's name to its values, or a list of such dicts.
+        out: A folder to store each case in as it ends. A stored case is reused while it is current.
+        seconds: The time budget for sampling each case.
+        timeout: The seconds allowed for each case. The default is 600 plus four times `seconds`.
+        name: The workload's name in the table and in `out`. The default is the function's name.
+        fresh: Measure again even if a stored case is current.
+        inputs: Files or folders that the workload depends on. If one changes, nothing is reused.
+        progress: Whether to show a progress bar, or a title for it.
+
+    Returns:
+        A DataFrame with one row for each case; docs/results.md lists the columns. A case that
+        failed has its `status` and a `reason`.
     """
     seconds, timeout = limits(seconds, timeout)
     start_server()  # It imports torch while the plan is checked.
     workload = name or name_of(build)
     cases = plan(build, grid, workload)
-    pack(build, [case.params for case in cases])  # Fail now if it cannot travel.
+    pack(build, [case.params for case in cases])  # Fail now if it cannot be pickled.
     declared = sorted(map(os.path.abspath, _choices("inputs", inputs))) if inputs else []
     if absent := [path for path in declared if not os.path.exists(path)]:
         raise InputError(f"the input {absent[0]} does not exist")

@@ -1,4 +1,4 @@
-"""The loop inside a worker: take a call, make it, send back its result or its failure."""
+"""The loop inside a worker: receive a call, run it, and send back its result or its error."""
 
 import os
 import pickle
@@ -34,7 +34,7 @@ inherited: dict[str, Any] = {}  # the client's settings that are not torch's def
 def adopt(
     cwd: str, path: list[str], argv: list[str], environ: dict[str, str], wanted: dict[str, Any]
 ) -> None:
-    """Take on the client's state as it is now; the server's dates from its start."""
+    """Copy the calling process's current state, which may have changed since the server started."""
     os.chdir(cwd)
     sys.path[:], sys.argv[:] = path, argv
     invalidate_caches()

@@ -1,4 +1,4 @@
-"""Starting the ranks of a case. These functions run in a worker, whose end also ends the ranks."""
+"""Starting the ranks of a case. These functions run in a worker, and the ranks end with it."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ CANCELLED = 75  # the exit code of a rank that left because another had failed
 
 
 def _rank(job: dict[str, Any], folder: str, settings: dict[str, Any]) -> None:
-    """Leaves its outcome in a file, since a launcher reports only exit codes for certain."""
+    """Run one rank, and write its outcome to a file, since the launcher gives only exit codes."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
@@ -42,7 +42,7 @@ def _rank(job: dict[str, Any], folder: str, settings: dict[str, Any]) -> None:
 
 
 def local(job: dict[str, Any], size: int, folder: str, start: str) -> list[dict[str, Any]]:
-    """Each rank's outcome. The ranks meet through files and talk on loopback only."""
+    """Run the ranks on this machine and return their outcomes. They listen on loopback only."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -83,7 +83,7 @@ def local(job: dict[str, Any], size: int, folder: str, start: str) -> list[dict[
 
 
 def joined(job: dict[str, Any], prefix: str) -> CaseFields:
-    """This process's rank of a case under torchrun. It leaves once any rank has failed."""
+    """Run this process's rank of a case under torchrun, and exit as soon as any rank fails."""
 
     def connect() -> Any:
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])

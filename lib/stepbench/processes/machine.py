@@ -1,4 +1,4 @@
-"""What is known of this machine. It is asked of a worker, so the caller never holds a GPU."""
+"""This machine's devices and rates. A worker finds them, so the caller never opens a GPU."""
 
 import os
 from typing import Any
@@ -14,7 +14,7 @@ _descriptions: dict[str, dict[str, Any]] = {}
 
 
 def describe() -> dict[str, Any]:
-    """The devices, versions and settings that a case would meet now."""
+    """Return the devices, versions and settings that a case would run with now."""
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
     state = repr((host.tuning_variables(), current_flags(), cores))
     if state not in _descriptions:
@@ -35,7 +35,7 @@ class Ceilings:
         self._rates: dict[str, float | None] = {}
 
     def beside(self, case: CaseFields) -> float | None:
-        """The rate to hold a finished case against: that of all the devices it used."""
+        """Return the total matrix-product rate of the devices that a finished case used."""
         if not case["flops"] or not case["dtype"] or case["device"] == "meta":
             return None
         accelerators = [name for name in case["devices"] if name != "cpu"]

@@ -1,6 +1,7 @@
 """Sending a user's workload to a worker.
 
-Functions from a notebook or a script travel whole. Importable modules are imported afresh there.
+Functions from a notebook or a script are pickled with their code. Importable modules are imported
+again in the worker.
 """
 
 import io
@@ -49,7 +50,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def pack(function: Callable[..., Any], params: Any) -> bytes:
-    """A user's function and its parameters, ready for a worker."""
+    """Pickle a user's function and its parameters for a worker."""
     module = sys.modules.get(getattr(function, "__module__", None) or "__main__")
     # A file loaded by its path cannot be imported by name, so its code has to travel.
     by_value = (
@@ -73,7 +74,7 @@ def pack(function: Callable[..., Any], params: Any) -> bytes:
 
 
 def unpack(payload: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[str]]:
-    """The function, its parameters, and a note for each module value that did not come along."""
+    """Return the function, its parameters, and a note for each global that the caller changed."""
     function, params, senders = pickle.loads(payload)
     host.release_freed_memory()  # Unpickling copies each tensor, which would count as its memory.
     notes = [

@@ -1,4 +1,4 @@
-"""Asking for a case with several workers: on this machine, or as one rank under torchrun."""
+"""Measuring a case with several workers: on this machine, or as one rank under torchrun."""
 
 import itertools
 import json
@@ -40,7 +40,7 @@ def check(workers: Any) -> int:
 
 
 def _verdict(outcomes: list[dict[str, Any]]) -> None:
-    """Raise the failure that caused the others."""
+    """If any rank failed, raise the failure that most likely caused the others."""
     if failed := [(rank, each) for rank, each in enumerate(outcomes) if each["status"] != "ok"]:
         rank, cause = min(
             failed,
@@ -109,6 +109,9 @@ def _joined(job: dict[str, Any], rank: int, size: int) -> CaseFields:
 
 
 def run(job: dict[str, Any], size: int) -> CaseFields:
-    """`job` has the `payload`, its `name` and `device`, `seconds` and `timeout`."""
+    """Measure a case on `size` ranks.
+
+    `job` holds the `payload`, its `name` and `device`, `seconds` and `timeout`.
+    """
     launched = torchrun()
     return _joined(job, *launched) if launched else _local(job, size)

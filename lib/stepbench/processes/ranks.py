@@ -19,9 +19,9 @@ from stepbench.timing.clock import Clock, Sample, Step
 
 
 class Lockstep(Clock):
-    """Every rank starts a step together, and is given the slowest rank's time.
+    """A clock that starts a step on all ranks together, and gives each the slowest rank's time.
 
-    So all ranks make the same decisions while sampling, and take the same number of steps.
+    All ranks therefore make the same decisions while sampling, and run the same number of steps.
     """
 
     def __init__(self, own: Clock, group: Any) -> None:
@@ -71,7 +71,7 @@ class Lockstep(Clock):
 
 
 def _wrappers() -> list[type]:
-    """The kinds of DistributedDataParallel in this process, which a training step must have."""
+    """Return the DistributedDataParallel types in use. Refuse a step that trains without one."""
     found, trains = [], False
     for thing in gc.get_objects():
         kind = type(thing)
@@ -87,7 +87,7 @@ def _wrappers() -> list[type]:
 
 
 def _probe(clock: Lockstep, step: Step, rounds: int) -> dict[str, list[float]]:
-    """In turns: the real step, the step with no communication, and rank 0's while others rest."""
+    """Time, in turns, the real step, the step without communication, and rank 0 alone."""
     lone = step if dist.get_rank() == 0 else lambda: None
     times: dict[str, list[float]] = {"together": [], "apart": [], "alone": []}
     for turn in range(rounds):
@@ -108,7 +108,7 @@ def _check_own_devices(places: Sequence[tuple[str, str]]) -> None:
 
 
 def _join(store: Any, rank: int, size: int, local: int, device: str, timeout: float) -> Any:
-    """Take this rank's GPU, if there is one. Returns a group on the host, for the clock."""
+    """Join the process group on this rank's GPU, if any. Return a gloo group for the clock."""
     if device.partition(":")[0] in ("mps", "xpu"):
         raise Unsupported(f"several workers need CUDA or the CPU, not {device}")
     backend, devices.offset = "gloo", local
@@ -135,7 +135,7 @@ def _join(store: Any, rank: int, size: int, local: int, device: str, timeout: fl
 
 
 def run(store: Any, rank: int, size: int, local: int, job: dict[str, Any]) -> CaseFields:
-    """The fields of the whole case, which every rank gets."""
+    """Measure this rank's part, and return the fields of the whole case."""
     clock = Lockstep(
         Clock(devices.in_use), _join(store, rank, size, local, job["device"], job["timeout"])
     )

@@ -45,7 +45,7 @@ def _preload() -> bool:
         import_module(module)
     gc.collect()
     gc.freeze()  # Otherwise looking for a workload's objects would visit all of torch's.
-    # Nor does a GPU driver, should an import have opened one.
+    # An open GPU driver does not survive a fork either, and an import may have opened one.
     opened = (os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir())
     return not any(name.startswith(DRIVER_FILES) for name in opened)
 
@@ -59,7 +59,7 @@ def _become_worker(calls: int, log: int, preloaded: bool) -> NoReturn:
         os.dup2(log, 2)
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-            with suppress(OSError):  # When memory runs out, let the case go and not its client.
+            with suppress(OSError):  # When memory runs out, kill the case and not its client.
                 Path("/proc/self/oom_score_adj").write_text("1000")
         if not preloaded:
             os.set_inheritable(calls, True)

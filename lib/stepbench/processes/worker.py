@@ -1,4 +1,4 @@
-"""A fresh process that runs calls for us, and whose death costs only those calls."""
+"""A fresh process that runs calls for the caller, so that a crash loses only those calls."""
 
 import atexit
 import linecache
@@ -55,7 +55,7 @@ _server: _Server | None = None
 
 
 def start_server() -> _Server:
-    """The running fork server. Libraries read their variables once, so a change restarts it."""
+    """Return the fork server. Start it anew if a variable that libraries read once has changed."""
     global _server
     variables = host.tuning_variables()
     if _server and (
@@ -80,7 +80,7 @@ def _stop_server() -> None:
 
 
 def current_flags() -> dict[str, Any]:
-    """This process's torch settings, which a worker takes on."""
+    """Return this process's torch settings, for a worker to copy."""
     if "torch" not in sys.modules:
         return {}
     from stepbench.timing import flags
@@ -110,7 +110,7 @@ def _with_source(frames: Sequence[dict[str, Any]]) -> str:
 
 
 class Worker:
-    """Use it in a `with` block. When the block ends, the process and all it started are gone."""
+    """A worker process. When its `with` block ends, it is killed with all its child processes."""
 
     def __init__(self) -> None:
         forker = start_server()
@@ -183,7 +183,7 @@ class Worker:
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        """Let it run inside this block and stop it after: idle OpenMP threads would spin."""
+        """Run the process only inside this block, since its idle OpenMP threads would spin."""
         server.signal_group(self.pid, signal.SIGCONT)
         yield
         server.signal_group(self.pid, signal.SIGSTOP)

@@ -27,7 +27,7 @@ HOST_S = 100e-6  # more than a slow host takes to issue one operation
 
 
 class Fault(NamedTuple):
-    """One case's, with any others that show it. A finding quotes its largest fault."""
+    """A broken rule. `rows` holds the case at fault, followed by any cases that show the fault."""
 
     severity: str
     size: float
@@ -130,7 +130,10 @@ def drift(case: Case) -> Iterator[Fault]:
 
 
 def family(cases: list[Case]) -> Iterator[Fault]:
-    """The surer it is that one model has more to do, the less it may be faster."""
+    """Find models that are faster than a smaller model of the same family.
+
+    The limit is stricter the more certain it is that the larger model does more work.
+    """
     models = catalogue.models()
     known = [case for case in cases if case.workload == "cnn" and case.model in models]
     known.sort(key=lambda case: models[case.model].infer_flops)
@@ -153,12 +156,12 @@ def family(cases: list[Case]) -> Iterator[Fault]:
 
 
 def _cards(case: Case) -> float:
-    """A workload's own `workers` may be anything."""
+    """Return the number of cards, or 1 if `workers` is a workload's own, non-numeric parameter."""
     return max(1, case.workers) if isinstance(case.workers, int | float) else 1
 
 
 def _device_bound(case: Case) -> bool:
-    """Whether the step is longer than the host could need to issue it."""
+    """Whether the step takes longer than even a slow host needs to issue its operations."""
     ops = case.ops if _known(case.ops) else catalogue.operations(case.model, case.mode) or 1000
     return bool(case.seconds > HOST_S * ops * _cards(case))
 
@@ -169,9 +172,9 @@ def _alike(pairs: list[tuple[Case, Case]]) -> bool:
 
 
 def order(cases: list[Case]) -> Iterator[Fault]:
-    """One model's cases: training includes inference, and fp64 moves twice fp32's bytes.
+    """Find training that is faster than inference, and fp64 that is faster than fp32.
 
-    A pair does not show which of its cases is at fault, so neither is called wrong.
+    Either case of such a pair may be at fault, so the finding is only unusual.
     """
     for less, more in permutations(cases, 2):
         if less.precision == more.precision and less.mode == "infer" != more.mode:
@@ -247,7 +250,7 @@ def _cases(table: pd.DataFrame) -> list[Case]:
 
 
 def describe(case: Any) -> str:
-    """A case or a finding in a few words."""
+    """Describe a case or a finding in a few words."""
     forms = {"run": "{}", "device_name": "{}", "mode": "{}", "precision": "{}"}
     forms |= {"batch": "batch {:.4g}", "workers": "{:.0f} workers"}
     values = dict(zip(forms, _key(case, list(forms)), strict=True))
@@ -275,9 +278,16 @@ def _finding(rule: str, faults: list[Fault], labels: pd.Index) -> dict[str, Any]
 
 
 def audit(table: pd.DataFrame) -> pd.DataFrame:
-    """A row for each finding in what `load` or `sweep` gave, with the impossible ones first.
+    """Check a table of results for figures that are impossible or unusual.
 
-    `severity` is `wrong` or `unusual`. `cases` names the cases, and `rows` has their index labels.
+        sb.audit(sb.load("reports/local-quick"))
+
+    Args:
+        table: A DataFrame from `load` or `sweep`.
+
+    Returns:
+        A DataFrame with one row for each finding, the impossible ones first. `severity` is `wrong`
+        or `unusual`, `cases` names the cases concerned, and `rows` holds their index labels.
     """
     if not isinstance(table, pd.DataFrame) or not {"median_s", "mean_s"} & set(table.columns):
         raise InputError("audit takes a table of results: call sb.audit(sb.load(path))")

@@ -1,4 +1,4 @@
-"""What follows from a case's measured fields: its loop time, cautions and derived figures."""
+"""Statistics of a case's measured fields: its loop time, cautions and derived figures."""
 
 from operator import sub, truediv
 from statistics import fmean, median
@@ -9,7 +9,7 @@ from stepbench.timing import loops, stats
 
 
 def loop_time(case: CaseFields) -> tuple[float, float, float] | None:
-    """The mean step of a plain loop and its 95% interval. The first release did not measure it."""
+    """Return a plain loop's mean step and its 95% interval, or None if the record lacks them."""
     if not (period := case.get("period")):
         return None
     times = case.get("free_samples") or case["samples"]
@@ -46,7 +46,7 @@ def cautions(case: CaseFields, interval: tuple[float, float]) -> list[str]:
 
 
 def derived(case: CaseFields) -> dict[str, Any]:
-    """What follows from a case's ranks and sensors. What they do not show is left out."""
+    """Compute efficiency, energy and similar figures, where the ranks and sensors provide them."""
     found: dict[str, Any] = {}
     if "ranks" in case:
         found |= {"parallel": case["parallel"], "workers": len(case["ranks"])}

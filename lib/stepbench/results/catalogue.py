@@ -1,4 +1,4 @@
-"""What is known of models and cards, without torch and without the hardware."""
+"""Reference data on models and cards. Reading it needs neither torch nor the hardware."""
 
 import csv
 import re
@@ -27,7 +27,7 @@ WITH_TF32 = ("Ampere", "Ada", "Hopper", "Blackwell")
 
 
 class Model(NamedTuple):
-    """For one image of `size` pixels. `contains` names the models all of whose layers it has."""
+    """A model's work on one image of `size` pixels. It has every layer of those in `contains`."""
 
     size: int
     infer_flops: float
@@ -62,7 +62,7 @@ def flops_an_image(model: Any, mode: Any, size: Any) -> float | None:
 
 
 def operations(model: Any, mode: Any) -> int | None:
-    """About so many in a step."""
+    """Estimate the number of operations in one step of a known model."""
     known = models().get(model)
     return known.infer_ops * (1 if mode == "infer" else 3) if known else None
 
@@ -80,13 +80,13 @@ def has_tf32(device_name: str) -> bool | None:
 
 @cache
 def card_key(device_name: str) -> str:
-    """One spelling of `1080ti` and `NVIDIA GeForce GTX 1080 Ti`."""
+    """Normalise a card's name, so that `1080ti` and `NVIDIA GeForce GTX 1080 Ti` are equal."""
     noise = r"nvidia|geforce|tesla|amd|radeon|graphics|[gr]tx(?= ?\d)|\(\d+\)|[\W_]"
     return re.sub(noise, "", device_name.lower())
 
 
 def same_card(one: str, other: str) -> bool:
-    """Either may say more than the other."""
+    """Whether two device names mean the same card. One may add the vendor or the memory size."""
     return card_key(one) in card_key(other) or card_key(other) in card_key(one)
 
 

@@ -22,7 +22,7 @@ TIMEOUT_S = 900
 
 
 def folder() -> Path:
-    """An installed package keeps them in the cache."""
+    """Return the folder of the fetched results: `data/` in a checkout, and otherwise the cache."""
     data = places.shipped("data")
     default = (places.cache() if data.parent == places.PACKAGE else data) / "community"
     return Path(os.environ.get(VARIABLE) or default).expanduser().absolute()
@@ -56,7 +56,7 @@ def available() -> bool:
 
 
 def load() -> pd.DataFrame:
-    """Every source that is here, with what the list declares of it. A run starts with its name."""
+    """Load every fetched source with its declared batch size. Each `run` starts with its source."""
     parts = []
     for home, batch in _present(root := folder()).items():
         part, above = loading.quietly(home, batch), home.parent.relative_to(root)
@@ -69,7 +69,7 @@ def load() -> pd.DataFrame:
 
 
 def _clone(url: str, commit: str, target: Path) -> None:
-    """Only the one commit, and into place only once it is whole."""
+    """Fetch one commit into a temporary folder, and rename it to `target` once it is complete."""
     partial = target.with_name(f".{record.slug(target.name)}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()

@@ -1,4 +1,4 @@
-"""Two sets of results that were measured apart: how they differ, and what may explain it."""
+"""Comparing two sets of results that were measured separately, and explaining the difference."""
 
 import math
 from collections import Counter
@@ -41,7 +41,10 @@ WEAKER = (
 
 @dataclass(frozen=True)
 class Difference:
-    """`pairs` has the shared cases, with `a_s`, `b_s` and `ratio`, which is B's time over A's."""
+    """How results B differ from results A.
+
+    `pairs` holds the shared cases, with `a_s`, `b_s` and `ratio`, which is B's time over A's.
+    """
 
     pairs: pd.DataFrame
     keys: list[str]
@@ -56,7 +59,7 @@ class Difference:
 
     @property
     def cause(self) -> str:
-        """Whether the gap looks like the device's or the host's."""
+        """A sentence on whether the device or the host seems to cause the difference."""
         size = np.sqrt(self.pairs.a_s * self.pairs.b_s)
         known = [catalogue.operations(row.model, row.mode) for row in self.pairs.itertuples()]
         if all(known) and set(self.pairs.workload) == {"cnn"}:
@@ -110,7 +113,7 @@ def _context(a: pd.DataFrame, b: pd.DataFrame) -> list[tuple[str, str, str]]:
 
 
 def _aligned(table: pd.DataFrame, other: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """`table` as `other` was measured, as far as its own figures allow."""
+    """Adjust `table` to how `other` was measured, where possible, and note each change."""
     table = table.assign(seconds=table.mean_s if other.n.isna().all() else frame.seconds_of(table))
     if other.n.isna().all() and table.n.notna().any():
         notes.append("One side has only means, so means are compared.")
@@ -235,7 +238,7 @@ def to_text(found: Difference) -> str:
 
 
 def regressions(found: Difference, percent: float, each: bool) -> list[str]:
-    """Why B fails a gate at `percent` slower than A; nothing if it passes."""
+    """Return the reasons why B fails a limit of `percent` slower than A; empty if it passes."""
     limit, why = 1 + percent / 100, []
     if found.ratio > limit:
         why.append(f"B is {found.ratio - 1:.1%} slower than A, over the limit of {percent:g}%")

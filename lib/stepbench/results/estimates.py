@@ -36,7 +36,7 @@ class Change:
 def change(
     ours: Sequence[float | None], theirs: Sequence[float | None], threshold: float
 ) -> Change:
-    """From each round's value on the two sides."""
+    """Estimate the ratio, its interval and the verdict from each round's value on both sides."""
     pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a and b]
     if len(pairs) < len(ours):
         known = ([value for value in side if value is not None] for side in (ours, theirs))
@@ -59,14 +59,17 @@ def of_totals(times: Sequence[tuple[float, float]], threshold: float) -> Change:
 
 
 def widened(found: Change, ratios: Sequence[float], threshold: float) -> Change:
-    """With an interval that also holds these ratios."""
+    """Widen the interval to include `ratios`, and update the verdict."""
     ends = *found.interval, *ratios
     interval = min(ends), max(ends)
     return replace(found, interval=interval, verdict=verdict(found.ratio, interval, threshold))
 
 
 def step_times(round_: Round, names: Pair, together: bool) -> tuple[float, float]:
-    """Each side's time for an even step. Neighbouring bursts met the same noise, and pair up."""
+    """Return each side's step time in one round of even steps.
+
+    If the sides took turns, neighbouring bursts are paired, since they saw the same noise.
+    """
     ours, theirs = ([median(burst) for burst in round_[name]["bursts"]] for name in names)
     if not together:
         return median(ours), median(theirs)
@@ -76,8 +79,8 @@ def step_times(round_: Round, names: Pair, together: bool) -> tuple[float, float
 
 
 def round_times(details: Details, names: Pair) -> list[tuple[float, float]]:
-    """For each round, the time of a step in the loop of either side."""
-    if details.get("even", True):  # Format 1 took every step to be.
+    """Return the baseline's and the candidate's time for a step of the loop, in each round."""
+    if details.get("even", True):  # Format 1 treats all steps as even.
         return [step_times(each, names, details["together"]) for each in details["rounds"]]
 
     def mean(round_: Round, name: str) -> float:
@@ -87,14 +90,14 @@ def round_times(details: Details, names: Pair) -> list[tuple[float, float]]:
 
 
 def profile(details: Details, name: str) -> list[float]:
-    """What each step that was covered costs that side. Even steps have no profile."""
+    """Return that side's time for each step that the verdict covers; empty for even steps."""
     if details.get("even", True):
         return []
     return list(loops.recurring([loops.times_of(each[name]) for each in details["rounds"]]))
 
 
 def phases(details: Details, names: Pair, step: Change, threshold: float) -> dict[str, Change]:
-    """On each side they add up to its step."""
+    """Compare each phase. On each side, the phases add up to that side's step time."""
     rounds, times = details["rounds"], round_times(details, names)
 
     def one(phase: str) -> Change:

@@ -64,7 +64,7 @@ def _statistics(samples: list[float]) -> dict[str, Any]:
 
 
 def foreign_row(facts: dict[str, Any]) -> dict[str, Any]:
-    """What follows from what another tool's file says. Without samples, rates are at the mean."""
+    """Make a row from another tool's figures. If it has no samples, the rates use its mean."""
     cells: dict[str, Any] = {"status": "ok", **facts}
     cells |= _statistics(facts["samples"]) if "samples" in facts else {}
     seconds = cells.get("median_s", cells.get("mean_s", 0))
@@ -85,7 +85,7 @@ def seconds_of(frame: pd.DataFrame) -> pd.Series:
 
 
 def with_rate_interval(frame: pd.DataFrame, rate: str) -> pd.DataFrame:
-    """With the bounds of that rate as `low` and `high`. Without `loop_s`, it is the median's."""
+    """Add the interval of `rate` as `low` and `high`, from the loop's or else the median's."""
     work = frame[rate] * frame.loop_s.fillna(frame.median_s)
     slow, quick = frame.loop_high_s.fillna(frame.high_s), frame.loop_low_s.fillna(frame.low_s)
     return frame.assign(low=work / slow, high=work / quick)
@@ -138,7 +138,7 @@ def parameters(frame: pd.DataFrame) -> list[str]:
 
 
 def table(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
-    """Rows as a table that has every standard column, with the parameters in front."""
+    """Make a DataFrame of the rows, with every standard column and one for each parameter."""
     frame = pd.DataFrame(list(rows))
     phases = [name for name in frame.columns if name.startswith("phase_")]
     order = [
@@ -155,13 +155,13 @@ def table(rows: Iterable[dict[str, Any]]) -> pd.DataFrame:
 
 
 def phases_of(frame: pd.DataFrame) -> pd.DataFrame:
-    """Seconds a step, a column a phase, `other` last."""
+    """Return the seconds a step in each phase, with one column a phase and `other` last."""
     names = {c: c[6:-2] for c in frame.columns if c.startswith("phase_") and frame[c].notna().any()}
     return frame[sorted(names, key=PHASE.format("other").__eq__)].rename(columns=names)
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    """Without the samples, and with no text that a spreadsheet would run as a formula."""
+    """Return CSV without the samples. Text that a spreadsheet would run as a formula is escaped."""
 
     def inert(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell

@@ -1,4 +1,4 @@
-"""The stored form of a case. docs/results.md describes each field."""
+"""Reading and validating stored records. docs/results.md describes each field."""
 
 import hashlib
 import json
@@ -44,7 +44,7 @@ class TooNew(Damaged):
 
 
 def plain(value: Any) -> Any:
-    """A parameter's value as JSON: itself where it can be, otherwise a short name."""
+    """Return a parameter's value if JSON can hold it, and otherwise a short name for it."""
     if type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0:
         value = value.item()
     if isinstance(value, str | os.PathLike):
@@ -66,12 +66,12 @@ def digest(value: Any) -> str:
 
 
 def slug(*words: object) -> str:
-    """Users' words as a file name that is safe on every system."""
+    """Join the words into a file name that is safe on every system."""
     return re.sub(r"[^a-z0-9_]+", "-", " ".join(map(str, words)).lower())[:80].strip("-") or "case"
 
 
 def read_json(path: Path, newest: int = FORMAT) -> Record:
-    """Any of a run's JSON files, with its format checked."""
+    """Read one of a run's JSON files, and check its format number."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise Damaged(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB for a record")
@@ -98,7 +98,7 @@ def read(path: Path) -> CaseRecord:
 
 
 def read_kept(path: Path) -> Record:
-    """A comparison or a series of steps. Its checksum shows that it is as it was written."""
+    """Read a comparison or a series, and raise Damaged if it does not match its checksum."""
     record = read_json(path, KEPT_FORMAT)
     if record.get("checksum") != checksum(record):
         raise Damaged(f"{path} is damaged: it does not match its checksum")
@@ -106,12 +106,12 @@ def read_kept(path: Path) -> Record:
 
 
 def read_any(path: Path) -> Record:
-    """A record of the kind that its folder holds."""
+    """Read a case, a comparison or a series, according to the folder that holds it."""
     return dict(read(path)) if path.parent.name == "results" else read_kept(path)
 
 
 def checksum(record: Mapping[str, Any]) -> str:
-    """Over all but the machine's description, which may need correcting."""
+    """Return a checksum of the record. It omits `environment`, so that this can be corrected."""
     if record.get("format", 1) == 1:  # It covered the measured numbers alone.
         return digest([record.get(name) for name in ("status", "rounds", "steps")])[:16]
     covered = {k: v for k, v in record.items() if k not in ("format", "checksum", "environment")}

@@ -16,7 +16,7 @@ Probe = Sequence[Mapping[str, Any]]  # for each workload, its signature or how i
 
 
 def is_current(stored: record.Record, key: str, seconds: float) -> bool:
-    """As far as the code, the settings and the budget can tell."""
+    """Whether the record has this key, at least this budget, and no failure worth retrying."""
     return (
         stored.get("key") == key
         and stored["status"] not in RETRIED_STATUSES
@@ -36,7 +36,7 @@ def same_work(old: Probe, new: Probe) -> bool:
 
 
 def same_times(old: Probe, new: Probe) -> bool:
-    """Over the steps that both probes reached."""
+    """Whether two probes' times agree, over the steps that both ran."""
     for a, b in zip(old, new, strict=True):
         if both := list(zip(a.get("times", ()), b.get("times", ()), strict=False)):
             typical = np.quantile(both, 0.25, axis=0)

@@ -15,7 +15,7 @@ from stepbench.timing import host
 
 
 def write(path: Path, content: str | bytes) -> None:
-    """Afterwards `path` holds all of `content`, or what it held before."""
+    """Write atomically, so that `path` holds either all of `content` or what it held before."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -35,7 +35,7 @@ def write(path: Path, content: str | bytes) -> None:
 
 
 def _as_json(fields: Mapping[str, Any]) -> str:
-    """One field a line: readable, and a long list of samples does not fill the screen."""
+    """Format a record with one field on each line, so that a long list takes one line only."""
     pairs = {"format": record.FORMAT, **fields}.items()
     lines = (f" {json.dumps(name)}: {json.dumps(value, allow_nan=False)}" for name, value in pairs)
     return "{\n" + ",\n".join(lines) + "\n}\n"
@@ -69,7 +69,7 @@ def refuse_committed(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, name: str = "measure") -> Iterator[None]:
-    """Wait for other runs into `folder`: two at once would also spoil each other's times."""
+    """Lock `folder`, waiting for any other run in it. Two would spoil each other's times."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / f".{name}.lock").open("a")

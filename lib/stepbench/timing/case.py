@@ -1,4 +1,4 @@
-"""One case from build to record fields. This runs in a worker."""
+"""Measuring one case, from the build to the fields of its record. This runs in a worker."""
 
 import gc
 import inspect
@@ -46,7 +46,7 @@ def is_finite(result: Any) -> bool | None:
 
 
 def check_took_effect(params: Mapping[str, Any], ran: Survey) -> None:
-    """A case that is labelled with a precision or a device must have run in it."""
+    """Raise an error if the step did not run in the precision or on the device in `params`."""
     precision = str(params.get("precision")).lower().removeprefix("torch.")
     precision = names.ALIASES.get(precision, precision)
     dtype = names.PRECISIONS.get(precision, precision)
@@ -78,7 +78,7 @@ def survey(step: Step, clock: Clock) -> Survey:
     ran: dict[str, Any]
     try:
         ran = census.take(step) | {"notes": []}
-    except Exception as error:  # Say it only fits when compiled. Its times stand all the same.
+    except Exception as error:  # It may fit in memory only when compiled. Keep its times.
         unknown = dict.fromkeys(
             ("ops", "bytes", "allocations", "transfers", "flops", "dtype", "convolves")
         )
@@ -103,7 +103,7 @@ def run(payload: bytes, seconds: float) -> CaseFields:
 
 
 def _noting_items(step: Step, seen: list[Any]) -> Step:
-    """A step whose batches vary may set its `items` anew in each call."""
+    """Wrap the step so that its `items`, which may change with each call, is added to `seen`."""
 
     def noted() -> Any:
         result = step()
@@ -114,7 +114,7 @@ def _noting_items(step: Step, seen: list[Any]) -> Step:
 
 
 def _typical(values: list[Any], period: int) -> float | None:
-    """A count for the loop's mean step. It is whole if every step has the same."""
+    """Return the mean of a count over the loop's steps, as an integer if it never varies."""
     if not values or not all(type(value) is int for value in values):
         return None
     return int(values[0]) if len(set(values)) == 1 else loops.mean(values, period)
@@ -126,9 +126,10 @@ def _flops_of(step: Step) -> int | None:
 
 
 def recount(payload: bytes, covers: list[int], period: int, budget: int) -> tuple[int | None, bool]:
-    """The mean FLOPs of the timed steps and whether they vary, from a new build with one seed.
+    """Build the step again, and return the mean FLOPs of the timed steps and whether they vary.
 
-    Counting is slow, so of more than `budget` steps it takes whole periods at random.
+    Counting is slow. If there are more than `budget` steps, it counts whole periods chosen at
+    random.
     """
     build, params, _ = unpack(payload)
     step, counts = build_step(build, params), []
@@ -144,7 +145,7 @@ def recount(payload: bytes, covers: list[int], period: int, budget: int) -> tupl
 
 
 def observe(payload: bytes, seconds: float, clock: Clock) -> tuple[CaseFields, Step]:
-    """The case's fields, and its step, still warm."""
+    """Measure a case with `clock`. Return its fields, and its step, which is still warm."""
     gc.unfreeze()  # A full collection must cost what it does in a script, which visits torch too.
     load, peak, seen = os.getloadavg()[0], memory.Peak(), list[Any]()
     build, params, notes = unpack(payload)
@@ -172,7 +173,7 @@ def observe(payload: bytes, seconds: float, clock: Clock) -> tuple[CaseFields, S
         flops: list[int | None] = [ran["flops"] or 0]
         # A few more show whether shapes vary. Every rank finds the same number.
         more = min(4, int(seconds / 4 / median(timed["samples"])))
-        with suppress(Exception):  # The loop may have run out of data. Its times stand.
+        with suppress(Exception):  # The loop may have run out of data. Keep its times.
             flops += [_flops_of(step) for _ in range(more if ran["ops"] and not uniform else 0)]
     check_took_effect(params, ran)
     cards = [peaks[name] for name in ran["devices"] if name in peaks and name != "cpu"]
@@ -197,7 +198,7 @@ def observe(payload: bytes, seconds: float, clock: Clock) -> tuple[CaseFields, S
 
 
 def value(payload: bytes) -> Any:
-    """What the packed function returns."""
+    """Call the packed function and return its result."""
     function, params, _ = unpack(payload)
     return function(**params)
 

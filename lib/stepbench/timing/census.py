@@ -1,4 +1,4 @@
-"""What one step dispatches: operations, FLOPs, dtypes and devices. Never run while timing."""
+"""Counting one step's operations, FLOPs, dtypes and devices. This never runs during timing."""
 
 import math
 from collections import Counter
@@ -31,7 +31,7 @@ def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
 
 
 def _attention_backward(grad: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    """Twice the forward pass, and the scores computed again, as torch counts on CUDA."""
+    """Count twice the forward pass plus recomputing the scores, as torch does on CUDA."""
     scores = 2 * query.numel() * key.shape[-2]
     return int(2 * _attention(query, key, value) + scores)
 
@@ -87,7 +87,10 @@ def _size(tensor: torch.Tensor) -> int:
 
 
 def _is_transfer(packet: Any, args: Any, out: Any) -> bool:
-    """From the host to a device. `torch.tensor(data, device=...)` shows only as `lift_fresh`."""
+    """Whether the operation copies from the host to a device.
+
+    `torch.tensor(data, device=...)` shows up only as `lift_fresh`.
+    """
     if packet not in (aten._to_copy, aten.copy_, aten.lift_fresh) or out.is_cpu:
         return False
     source = args[1] if packet is aten.copy_ else args[0]
@@ -139,7 +142,7 @@ class Census(TorchDispatchMode):
             self.uncounted.add(packet.__name__)
 
     def _count_traffic(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-        """Every input read once and every output written once, as if there were no cache."""
+        """Count each input as read once and each output as written once, ignoring caches."""
         name, schema = func.overloadpacket.__name__, func._schema
         given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
         for argument in schema.arguments:
@@ -157,12 +160,12 @@ class Census(TorchDispatchMode):
 
 
 def _in_turn(_: Any, replicas: Any, inputs: Any, keywords: Any) -> list[Any]:
-    """In place of DataParallel's threads, which a dispatch mode does not follow."""
+    """Run DataParallel's replicas one by one, since a dispatch mode does not see its threads."""
     return [r(*x, **k) for r, x, k in zip(replicas, inputs, keywords, strict=True)]
 
 
 def take(step: Step) -> dict[str, Any]:
-    """Run `step` once more and count, as fields of a record."""
+    """Run `step` once more, and return its counts as fields of a record."""
     with (
         torch.compiler.set_stance("force_eager"),  # Compiled code bypasses the dispatcher.
         patch.object(torch.nn.DataParallel, "parallel_apply", _in_turn),

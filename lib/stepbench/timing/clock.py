@@ -1,4 +1,4 @@
-"""Timing one step, on the host or on devices that run behind it."""
+"""Timing one step, on the host or on asynchronous devices."""
 
 import itertools
 import time
@@ -8,9 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from stepbench.timing import phases
 
 Step = Callable[[], Any]
-MAX_QUEUED_STEPS = (
-    500  # steps between two synchronisations at the most, which bounds the device events
-)
+MAX_QUEUED_STEPS = 500  # between two synchronisations; this bounds the number of device events
 
 
 class Device(Protocol):
@@ -34,7 +32,7 @@ class Sample(NamedTuple):
 
 
 class Clock:
-    """Times steps from idle devices to idle devices. Phases follow the first device's queue."""
+    """Times steps with all devices synchronised at both ends. Phases are timed on the first."""
 
     def __init__(
         self,
@@ -64,7 +62,7 @@ class Clock:
         return self.now() - start
 
     def warm(self, step: Step) -> float:
-        """Like `total`, for an early step, which may start using another device."""
+        """Time an early step as `total` does, and notice any device that it starts to use."""
 
         def step_and_look() -> Any:
             result = step()
@@ -89,8 +87,8 @@ class Clock:
     def flow(self, step: Step, count: int) -> list[Sample]:
         """Run `count` steps as a plain loop does, with the host free to run ahead of a device.
 
-        A step lasts from where the queue of the one before it ends to where its own does, so the
-        first one also holds the time in which the queue fills.
+        A step's time runs from when the device finishes the previous step to when it finishes this
+        one. The first step therefore includes the time to fill the queue.
         """
         stretches = (
             min(MAX_QUEUED_STEPS, count - start) for start in range(0, count, MAX_QUEUED_STEPS)
@@ -125,7 +123,7 @@ class Clock:
         return samples
 
     def unsynchronised(self, step: Step) -> Sample:
-        """What a timer that forgets to wait would report: wrong, and kept to show by how much."""
+        """Time a step without waiting for the device, to show how wrong such a timer is."""
         self.wait()
         return Clock(now=self.now).sample(step)
 

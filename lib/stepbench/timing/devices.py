@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-offset = 0  # This rank's GPU is so many after the one that a workload names.
+offset = 0  # This rank adds it to the index of the GPU that a workload names.
 
 
 class Accelerator:
@@ -54,12 +54,12 @@ def from_ampere(device: torch.device) -> bool:
 
 
 def has_tf32(device: torch.device) -> bool:
-    """torch's flags show neither NVIDIA's override nor whether ROCm uses it."""
+    """Whether the device is an NVIDIA GPU from Ampere on, and no variable turns TF32 off."""
     return from_ampere(device) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def in_use() -> list[Accelerator]:
-    """The accelerators on which this process holds memory. Asking initialises none of them."""
+    """Return the accelerators on which this process holds memory, without initialising any."""
     names = [
         f"{kind}:{index}"
         for kind, backend in (("cuda", torch.cuda), ("xpu", torch.xpu))

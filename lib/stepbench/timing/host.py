@@ -75,7 +75,7 @@ def current_core() -> int | None:
 
 
 def move_to_core(core: int | None) -> None:
-    """Move this thread there, without pinning it."""
+    """Move this thread to `core`, without pinning it there."""
     if core is not None and core in (allowed := os.sched_getaffinity(0)):
         with suppress(OSError):
             os.sched_setaffinity(0, {core})
@@ -100,13 +100,13 @@ def available_memory() -> float:
 
 
 def oom_kills() -> int:
-    """How many processes Linux has killed for want of memory."""
+    """Return how many processes Linux has killed because memory ran out."""
     lines = _read("/proc/vmstat").splitlines()
     return next((int(line.split()[1]) for line in lines if line.startswith("oom_kill ")), 0)
 
 
 def ending(code: int) -> str:
-    """How a process with this exit code ended."""
+    """Describe how a process with this exit code ended."""
     if code < 0:
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
     return f"exited with code {code}"
@@ -135,6 +135,6 @@ def revision() -> str | None:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps freed blocks, which then still count as resident."""
+    """Return freed blocks to the system. glibc keeps them, and they would count as resident."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -29,7 +29,7 @@ def is_users(path: str | None) -> bool:
 
 
 def stamp(path: str) -> str:
-    """Something that changes when the file, or any file under the folder, does."""
+    """Return a string that changes when the file, or any file under the folder, changes."""
     try:
         if os.path.isdir(path):
             files = ((file, file.stat()) for file in Path(path).rglob("*") if file.is_file())

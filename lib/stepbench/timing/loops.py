@@ -1,7 +1,7 @@
-"""What a series of consecutive step times says about the loop that they come from.
+"""Statistics of consecutive step times: a loop's period, mean step and recurring slow steps.
 
-A loop's cost is its mean step, since slow steps count too. What tells such a step from noise is
-that it comes back: after a fixed number of steps, or in every independent build.
+A loop's cost is its mean step, since slow steps count too. A slow step is a real cost and not noise
+if it recurs, either after a fixed number of steps or in every independent build.
 """
 
 import math
@@ -12,10 +12,10 @@ import numpy as np
 
 from stepbench.timing import stats
 
-REACH = 120  # Less the warm-up, these steps hold any period up to 50 twice.
+REACH = 120  # After the warm-up, this many steps contain any period of up to 50 twice.
 SLOW_RATIO = 1.5  # times the median step
 STALL_S = 5e-4  # Cold caches alone can add this much to a step.
-MIN_SHARE = 0.02  # as a share of the loop's time
+MIN_SHARE = 0.02  # A cost below this share of the loop's time is ignored.
 
 Series = Sequence[float] | np.ndarray
 Passes = Sequence[Sequence[float]]  # the same step numbers, in several builds
@@ -27,7 +27,7 @@ def times_of(side: Mapping[str, Any]) -> list[float]:
 
 
 def period(times: Series) -> int:
-    """After how many steps the times repeat, or 1 if they were not seen to."""
+    """Return the number of steps after which the times repeat, or 1 if no period shows."""
     changes = np.diff(times)  # A trend would match itself at every distance.
     n = len(changes)
     lags = np.arange(2, (n + 1) // 2 + 1)
@@ -41,7 +41,7 @@ def period(times: Series) -> int:
 
 
 def weights(count: int, period: int) -> np.ndarray:
-    """Each place in the period counts equally, wherever the series starts and ends."""
+    """Return weights under which each position in the period counts equally."""
     places = np.arange(count) % period
     return np.asarray(1 / np.bincount(places)[places] / min(period, count))
 
@@ -63,12 +63,12 @@ def mean_interval(times: Series, period: int) -> tuple[float, float]:
 
 
 def recurring(passes: Passes) -> np.ndarray:
-    """Each step's time without the noise, which only adds: its least over the builds."""
+    """Return each step's lowest time over the passes. Noise only adds time, so this removes it."""
     return np.asarray(np.min(passes, axis=0))
 
 
 def _bumps_recur(times: np.ndarray) -> bool:
-    """Whether steps stand above their neighbours at the same numbers in every build."""
+    """Whether the same step numbers are slower than their neighbours in every build."""
     around = np.lib.stride_tricks.sliding_window_view(
         np.pad(times, ((0, 0), (7, 7)), "reflect"), 15, axis=1
     )
@@ -82,7 +82,7 @@ def _bumps_recur(times: np.ndarray) -> bool:
 
 
 def uneven(passes: Passes) -> bool:
-    """Whether a typical early step misstates the loop, in every one of these builds."""
+    """Whether, in every pass, a typical early step differs from the loop's mean step."""
     times = np.array(passes)
     third = max(1, times.shape[1] // 3)
     skew = np.log(times.mean(1) / np.median(times, 1))
@@ -94,9 +94,9 @@ def uneven(passes: Passes) -> bool:
 
 
 def lone_step(times: Series) -> tuple[int, float] | None:
-    """The place of a slow step with no other like it, and the share of the time that it adds.
+    """Find a single unusually slow step. Return its index and its share of the time, or None.
 
-    The series cannot tell how often such a step comes.
+    One occurrence does not show how often such a step comes.
     """
     middle, place = np.median(times), int(np.argmax(times))
     excess = np.subtract(times, middle)
@@ -110,7 +110,7 @@ def lone_step(times: Series) -> tuple[int, float] | None:
 
 
 def _strays(passes: Passes, reference: Series) -> bool:
-    """Whether every pass loses time in slow steps at numbers where `reference` has none."""
+    """Whether every pass has slow steps at step numbers where `reference` has none."""
     times, known = np.array(passes), np.array(reference) / np.median(reference)
     relative = times / np.median(times, 1, keepdims=True)
     lost = np.where(relative > SLOW_RATIO * np.maximum(1, known), relative - known, 0)
@@ -118,7 +118,7 @@ def _strays(passes: Passes, reference: Series) -> bool:
 
 
 def slow_alike(plain: Passes, paired: Passes) -> bool:
-    """Whether taking turns neither added slow steps to the plain loop's, nor took any away."""
+    """Whether passes that took turns have the same slow steps as the undisturbed ones."""
     known = recurring(plain)
     return not _strays(paired, known) and not _strays([list(known)], recurring(paired))
 
@@ -133,9 +133,9 @@ def stall_share(times: Series, known: Series | None = None) -> float:
 
 
 def one_sided(ours: Sequence[float], theirs: Sequence[float]) -> bool:
-    """Whether one side stalls more than the other, by each round's `stall_share`.
+    """Whether one side stalls more than the other, judging by each round's `stall_share`.
 
-    Noise meets both sides alike. A cost is on one side, either heavily or in round after round.
+    Noise affects both sides alike. A real cost falls on one side, either heavily or in many rounds.
     """
     least, most = sorted((np.mean(ours), np.mean(theirs)))
     if len(ours) >= 4 and most - least > MIN_SHARE / 2:
@@ -146,9 +146,10 @@ def one_sided(ours: Sequence[float], theirs: Sequence[float]) -> bool:
 
 
 def parting_step(ours: Series, theirs: Series) -> int | None:
-    """The step at which two loops, which had returned the very same numbers, suddenly differ.
+    """Return the step at which two loops' identical results suddenly differ, or None.
 
-    Rounding does not do that: it shows from the start, or sets in with the last digit.
+    Rounding is not the cause of such a jump, since it shows from the start or in the last digit
+    first.
     """
     for number, (a, b) in enumerate(zip(ours, theirs, strict=False), 1):
         if a != b:

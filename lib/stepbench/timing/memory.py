@@ -34,7 +34,7 @@ def _forget_host_peak() -> None:
 
 
 class Peak:
-    """Create it before the workload is unpacked; `reset` it after the warm-up."""
+    """Tracks peak memory. Create it before unpacking the workload; `reset` it after the warm-up."""
 
     def __init__(self) -> None:
         # Receiving a model made copies of it, which are gone and must not hide its weights.
@@ -43,14 +43,14 @@ class Peak:
         self.host_before, self.host_room = _host_peak(), host.available_memory()
 
     def reset(self) -> None:
-        """Forget what building and autotuning needed."""
+        """Reset the peaks, to leave out the memory that building and autotuning needed."""
         _forget_host_peak()
         for accelerator in devices.in_use():
             if accelerator.name != "mps":
                 accelerator.backend.reset_peak_memory_stats(accelerator.device)
 
     def read(self) -> dict[str, tuple[int, str]]:
-        """Device -> bytes, and what they count."""
+        """Return each device's peak in bytes, with a description of what those bytes count."""
         peaks: dict[str, tuple[int, str]] = {
             "cpu": (max(0, _host_peak() - self.host_before), "process growth")
         }

@@ -25,10 +25,16 @@ def _recording() -> bool:
 
 
 class phase:
-    """Credit the time inside this `with` block to `name`. Outside a measurement it does nothing.
+    """Credit the time inside a `with` block to a phase. Outside a measurement it does nothing.
 
-    Phases are exclusive: time in an inner phase is not counted in the outer one. Only the thread
-    that runs the step marks phases, and not from inside a function that torch.compile compiles.
+        with sb.phase("forward"):
+            loss = model(x).mean()
+
+    Time in an inner phase does not count towards the outer one. A phase has no effect on another
+    thread than the step's, or inside a function that torch.compile compiles.
+
+    Args:
+        name: The phase's name in the results.
     """
 
     __slots__ = ("name",)
@@ -59,7 +65,7 @@ def recording(read: Callable[[], Any]) -> Iterator[list[Mark]]:
 def split(
     marks: list[Mark], between: Callable[[Any, Any], float], total: float
 ) -> dict[str, float]:
-    """Exclusive seconds for each phase; with `other` they add up to `total`."""
+    """Return each phase's seconds without its inner phases. With `other` they add up to `total`."""
     spent: dict[str, float] = {}
     open_phases: list[str] = []
     previous = None

@@ -30,7 +30,7 @@ def _covered(spans: Iterable[tuple[float, float]]) -> float:
 
 
 def on_device(events: Iterable[Mapping[str, Any]]) -> tuple[float, list[tuple[str, float, int]]]:
-    """From a Chrome trace: the busiest device's busy µs, and each kernel's µs and calls."""
+    """Read a Chrome trace: the busiest device's busy µs, and each kernel's µs and calls."""
     spans, spent, calls = defaultdict(list), defaultdict[str, float](float), Counter[str]()
     for event in events:
         if event.get("ph") == "X" and event.get("cat") in ON_DEVICE:
@@ -42,7 +42,7 @@ def on_device(events: Iterable[Mapping[str, Any]]) -> tuple[float, list[tuple[st
 
 
 def take(step: Step, trace: str | None = None) -> dict[str, Any]:
-    """The profiler slows the host, so the busy time is held against steps timed without it."""
+    """Profile a few steps. The step time is taken without the profiler, which slows the host."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It logs errors where there is no GPU.
     clock = Clock(devices.in_use)
     clock.warm(step)
@@ -75,7 +75,7 @@ def take(step: Step, trace: str | None = None) -> dict[str, Any]:
 
 
 def of(build: Any, **params: Any) -> Any:
-    """A function that profiles this workload where it is called."""
+    """Return a function that builds and profiles the workload in the process that calls it."""
     return partial(_built, build, params, None)
 
 

@@ -18,7 +18,7 @@ class Replica(DistributedDataParallel):
 
 @contextmanager
 def apart() -> Iterator[None]:
-    """Replicas run as plain models. `no_sync` would still broadcast buffers, and so wait."""
+    """Run replicas without communication in this block. `no_sync` would still broadcast buffers."""
     global _apart
     _apart = True
     try:
@@ -28,9 +28,13 @@ def apart() -> Iterator[None]:
 
 
 def replicate(model: torch.nn.Module, **options: Any) -> torch.nn.Module:
-    """Call it once `model` is on its device. With one worker it returns `model` itself.
+    """Wrap a model in DistributedDataParallel if there are several workers; otherwise return it.
 
-    `options` are DistributedDataParallel's.
+        model = sb.replicate(torch.nn.Linear(256, 256).to(device))
+
+    Args:
+        model: The module, which must already be on its device.
+        **options: Keyword arguments for DistributedDataParallel.
     """
     several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     return Replica(model, **options) if several else model

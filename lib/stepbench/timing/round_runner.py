@@ -87,21 +87,24 @@ def finished() -> int:
 
 
 def returned() -> tuple[list[float], int]:
-    """The single number that each step returned, if it did, and a digest of the random state."""
+    """Return each step's result, if all were single numbers, and a digest of the random state."""
     losses = _side.losses if len(_side.losses) == _side.finished else []
     real = (x for x in losses if type(x) is float or not (x.is_meta or x.is_complex()))
     return list(map(float, real)), zlib.crc32(torch.get_rng_state().numpy().tobytes())
 
 
 def _works_in_background() -> bool:
-    """As a DataLoader's workers do. Their waits would go on while the other side has its turn."""
+    """Whether the step has threads or child processes of its own, such as a DataLoader's."""
     others = set(threading.enumerate()) - {threading.current_thread()}
     busy = [thread for thread in others if not thread.name.startswith(IDLE_THREADS)]
     return bool(busy or multiprocessing.active_children())
 
 
 def finish(device: str, period: int | None) -> SideRound:
-    """The phases are those of the whole loop, which has that `period`, or of a typical step."""
+    """Return the round's phase shares, peak memory and other observations.
+
+    With a `period`, the shares are those of the loop's mean step, and otherwise of a typical step.
+    """
     peak_memory, memory_kind = _side.peak.read().get(device, (None, None))
     clock, samples = _side.clock, _side.samples
     values = [value.values for value in tracing.returned(clock.result).values()]

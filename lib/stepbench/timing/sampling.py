@@ -1,4 +1,4 @@
-"""How many steps to run: warming up, and sampling until the answer is tight."""
+"""How many steps to run: warming up, and sampling until the interval is narrow enough."""
 
 from collections.abc import Sequence
 from statistics import fmean, median
@@ -8,12 +8,12 @@ from stepbench.timing import loops, stats
 from stepbench.timing.clock import Clock, Sample, Step
 
 WARM_STEPS = 5
-SETTLED_RATIO = 0.95  # the latest steps are at least this share of those before
+SETTLED_RATIO = 0.95  # The warm-up ends once steps take this share of the earlier ones' time.
 TARGET_PRECISION = 0.01  # half the interval, as a share of the median
 MIN_SAMPLES = 5
 MAX_SAMPLES = 10_000
 WARMING_DRIFT = -0.2  # Times that fall by more show that the warm-up was not over.
-MAX_BUDGETS = 3  # budgets
+MAX_BUDGETS = 3  # Slow steps may extend sampling to this many times its budget.
 
 
 def warm_up(clock: Clock, step: Step, least: float, most: float) -> list[float]:
@@ -33,7 +33,7 @@ def warm_up(clock: Clock, step: Step, least: float, most: float) -> list[float]:
 
 
 def one(clock: Clock, step: Step) -> Sample:
-    """A sample, with its phases only where marking them does not slow the step."""
+    """Time one step. Its phases are marked only if that does not slow it down."""
     return Sample(clock.total(step), {}) if clock.stalls else clock.sample(step)
 
 
@@ -48,9 +48,9 @@ def _unresolved(times: Sequence[float]) -> bool:
 
 
 def take(clock: Clock, step: Step, seconds: float) -> list[Sample]:
-    """Sample until the budget is spent, or half of it is and the step is steady.
+    """Sample until the budget is spent, or until half is spent and the times are steady.
 
-    Slow steps can stretch the budget, to find their period.
+    If there are occasional slow steps, sampling may run over the budget to find their period.
     """
     samples: list[Sample] = []
     start, check_at = clock.now(), 20 if clock.devices else loops.REACH  # A device has `run_free`.
@@ -69,9 +69,9 @@ def take(clock: Clock, step: Step, seconds: float) -> list[Sample]:
 
 
 def run_free(clock: Clock, step: Step, seconds: float, step_s: float) -> tuple[int, list[Sample]]:
-    """Steps with the host ahead of the device, and how many ran before them.
+    """Time steps without synchronising them. Return the number of lead-in steps, and the samples.
 
-    Their number is fixed first, since the host's clock does not show how far the device has come.
+    The number of steps is fixed beforehand, since the host cannot see how far the device has got.
     """
     count = max(MIN_SAMPLES, min(MAX_SAMPLES, int(seconds / step_s)))
     samples = clock.flow(step, 1 + count)[1:]
@@ -82,7 +82,7 @@ def run_free(clock: Clock, step: Step, seconds: float, step_s: float) -> tuple[i
 
 
 def mean_phases(samples: Sequence[Sample], total: float, period: int = 1) -> dict[str, float]:
-    """The split of the mean step of a loop with that period, scaled to `total`."""
+    """Return the phases of the mean step of a loop with that `period`, scaled to `total`."""
     spent: dict[str, float] = {}
     for sample, weight in zip(samples, loops.weights(len(samples), period).tolist(), strict=True):
         for name, seconds in sample.phases.items():
@@ -92,7 +92,7 @@ def mean_phases(samples: Sequence[Sample], total: float, period: int = 1) -> dic
 
 
 def median_phases(samples: Sequence[Sample], total: float) -> dict[str, float]:
-    """The split of a typical step: that of the middle half of the steps, scaled to `total`."""
+    """Return the mean phases of the middle half of the steps, scaled to `total`."""
     ranked = sorted(samples, key=lambda sample: sample.seconds)
     cut = len(ranked) // 4
     middle = mean_phases(ranked[cut : len(ranked) - cut], total)

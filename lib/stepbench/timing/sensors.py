@@ -1,4 +1,4 @@
-"""What NVML says of NVIDIA cards while a step runs. A figure that cannot be read is None."""
+"""Reading NVIDIA cards through NVML while a step runs. A figure that cannot be read is None."""
 
 from collections.abc import Callable
 from statistics import median
@@ -16,7 +16,7 @@ SLOWDOWNS = {0x8: "hardware slow-down", 0x20: "heat", 0x40: "heat", 0x80: "power
 
 class Card:
     def __init__(self, nvml: Any, uuid: str) -> None:
-        """NVML ignores CUDA_VISIBLE_DEVICES, so only the UUID finds the right card."""
+        """Find the card by its UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
         self.nvml, self.handle = nvml, nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
         self.polls: list[tuple[Any, ...]] = []
 
@@ -37,7 +37,11 @@ class Card:
         )
 
     def others(self) -> int | None:
-        """In a container the pids are the host's, so this counts. An empty list hides even us."""
+        """Return the number of other processes on the card, or None if NVML lists none at all.
+
+        In a container NVML gives the host's pids, so we subtract one instead of looking for our
+        own.
+        """
         running = self.ask("ComputeRunningProcesses")
         return len(running) - 1 if running else None
 
@@ -64,7 +68,7 @@ def uuids(clock: Clock) -> dict[str, str]:
 
 
 def cards(wanted: dict[str, str]) -> dict[str, Card]:
-    """Nothing unless NVML knows them all: one card's energy must not pass for that of two."""
+    """Open all the cards, or none if NVML lacks one: a partial total of energy would mislead."""
     try:
         import pynvml
     except ImportError:

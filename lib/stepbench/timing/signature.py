@@ -1,4 +1,7 @@
-"""The short probe that shows whether a workload still does what it did. This runs in a worker."""
+"""The short probe that shows whether a workload has changed since it was stored.
+
+This runs in a worker.
+"""
 
 import hashlib
 import os
@@ -59,23 +62,23 @@ class _Files:
                 yield path, sorted(name for name in names if name not in CACHES)
 
     def digest(self) -> str:
-        """Of their contents alone, as a record holds no paths."""
+        """Return a digest of the files' contents. Their paths are left out, as in every record."""
         self.listening = False
         kept = {repr(stamp) for path, stamp in self._stamps() if not any(c in path for c in CACHES)}
         return hashlib.sha256(repr(sorted(kept)).encode()).hexdigest()[:16]
 
 
 def _size(result: Any) -> float:
-    """One number that follows the finite numbers in what a step returned."""
+    """Reduce the finite numbers in a step's result to one number that changes when they do."""
     arrays = (value.values for value in tracing.returned(result).values())
     numbers = (array.astype(float) for array in arrays if array.dtype.kind in "biuf")
     return float(sum(np.log1p(np.abs(array[np.isfinite(array)])).sum() for array in numbers))
 
 
 def take(payload: bytes, seconds: float, reach: int | None) -> dict[str, Any]:
-    """What the workload reads, what its first step returns, and the next ones' counts and times.
+    """Probe the files that a workload reads, its first result, and its counts and step times.
 
-    It runs `reach` steps, or else as many as a share of `seconds` allows.
+    It runs `reach` steps, or by default as many as fit in about half of `seconds`.
     """
     files, clock = _Files(), Clock(devices.in_use)
     build, params, _ = unpack(payload)

@@ -53,7 +53,7 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
 
 
 def drift(samples: Sequence[float]) -> float:
-    """How much slower the last third ran than the first (0.1 is 10%); 0 if they overlap."""
+    """Return how much slower the last third ran than the first (0.1 is 10%); 0 if within noise."""
     k = len(samples) // 3
     if k < 4:
         return 0.0

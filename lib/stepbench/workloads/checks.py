@@ -27,7 +27,7 @@ def layers(precision: str, device: str) -> Step:
 
 
 def copy(device: str, size: int) -> Step:
-    """Reads `size` bytes and writes as many."""
+    """Build a step that reads `size` bytes and writes as many."""
     source, target = torch.ones(2, size // 4, device=select(device)).unbind()
 
     def step() -> None:
@@ -51,7 +51,7 @@ def products(device: str) -> Step:
 
 
 def fused_aev(device: str) -> Step:
-    """Building it is the check, as it is for the next."""
+    """Check the fused AEV against the reference while building. The step does nothing."""
     place = select(device)
     kernel = fused.kernel_for(place, torch.float32)
     fused.self_check(kernel, place, torch.float32)

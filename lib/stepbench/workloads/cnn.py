@@ -42,10 +42,11 @@ def build(
     cudnn_benchmark: bool = True,
     input: str | Sequence[int] | None = None,
 ) -> Step:
-    """The step copies a batch from unpinned host memory, then does what `mode` asks.
+    """Build a step that copies a batch from unpinned host memory and runs `model` on it.
 
-    `infer` is a forward pass without autograd; `fwd-bwd` adds the loss and its gradients; `train`
-    adds momentum SGD. The defaults are the published protocol's.
+    `mode` is `infer` for a forward pass without autograd, `fwd-bwd` to add the loss and its
+    gradients, or `train` to add momentum SGD as well. The defaults are those of the published
+    benchmark.
     """
     torch.backends.cudnn.benchmark = cudnn_benchmark
     numbers = Precision(precision, select(device))
@@ -56,7 +57,7 @@ def build(
 def classic(
     model: str, mode: str, precision: str, batch: int, classes: int, gpus: int, device: str
 ) -> Step:
-    """As pytorch-gpu-benchmark runs it: torch's default for TF32, and `DataParallel`."""
+    """Build the step as pytorch-gpu-benchmark does, with torch's default TF32 and DataParallel."""
     numbers = Precision(precision, select(device))
     torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = True
     wrap = partial(torch.nn.DataParallel, device_ids=range(gpus)) if gpus > 1 else None
@@ -64,7 +65,7 @@ def classic(
 
 
 def _classifier_loss(outputs: Any, labels: torch.Tensor) -> torch.Tensor:
-    """googlenet and inception_v3 have auxiliary heads."""
+    """Return the cross-entropy, including the auxiliary heads of googlenet and inception_v3."""
     first, *others = outputs if isinstance(outputs, tuple) else (outputs,)
     loss = cross_entropy(first, labels)
     for head in others:
@@ -109,7 +110,7 @@ def check(
     size: int | None = None,
     input: str | Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    """Refuse bad parameters before anything is measured, and give each its one spelling."""
+    """Refuse bad parameters before anything is measured, and normalise the others' spelling."""
     model = zoo.check_name(model)
     shape = zoo.shape_of(model, size, input)
     square = shape == (3, shape[-1], shape[-1])

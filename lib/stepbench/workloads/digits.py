@@ -21,7 +21,7 @@ Split = tuple[np.ndarray, np.ndarray]  # images (N x 28 x 28) and labels (N), as
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
-    """An IDX file of bytes. Browsers unpack files without renaming them, so its content decides."""
+    """Read an IDX file of bytes. Gzip is detected by content, since the name may be wrong."""
     try:
         with path.open("rb") as file:
             packed = file.read(2) == b"\x1f\x8b"
@@ -42,7 +42,7 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
 
 
 def _find(folder: Path, prefixes: tuple[str, ...], kind: str) -> Path | None:
-    """In the folder, or where torchvision or an unpacked archive leaves it."""
+    """Find a file in the folder, or in the subfolder where torchvision or an archive puts it."""
     for pattern in ("*", "*/*", "MNIST/raw/*"):
         for path in sorted(folder.glob(pattern)):
             name = path.name.lower()

@@ -1,4 +1,4 @@
-"""A workload's device and precision, and whether the one really has the other."""
+"""Selecting a workload's device and precision, and checking that the device supports it."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -11,9 +11,9 @@ from stepbench.timing import devices
 
 
 def select(device: str) -> torch.device:
-    """The device of that name, made current. Each further worker gets the next GPU.
+    """Make the named device current and return it. `auto` is the best device.
 
-    `auto` is the best one.
+    With several workers, each gets the GPU after the previous worker's.
     """
     if device == "auto":
         device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
@@ -25,9 +25,10 @@ def select(device: str) -> torch.device:
 
 
 class Precision:
-    """Creating one sets the process's TF32 flags, so do it inside a workload's build.
+    """The dtypes, autocast and loss scaling of a named precision on a device.
 
-    Without a name, a model keeps the dtype that it has.
+    Creating one sets the process's TF32 flags, so do it inside the workload. If `name` is None, a
+    model keeps its dtype.
     """
 
     def __init__(self, name: str | None, device: torch.device, sets_tf32: bool = True) -> None:
@@ -58,5 +59,5 @@ class Precision:
         return torch.autocast(self.device.type, self.compute) if self.mixed else nullcontext()
 
     def scaler(self) -> torch.amp.GradScaler:
-        """Loss scaling for amp-fp16; for the others, one that does nothing."""
+        """Return a GradScaler, which is enabled only for amp-fp16."""
         return torch.amp.GradScaler(self.device.type, enabled=self.name == "amp-fp16")

@@ -24,12 +24,12 @@ class Batch(NamedTuple):
 
 
 def sgd(parameters: Any) -> torch.optim.Optimizer:
-    """The rate is low so that one random batch, repeated, does not drive the loss to NaN."""
+    """Return momentum SGD with a rate so low that repeating one random batch gives no NaN."""
     return torch.optim.SGD(parameters, lr=1e-4, momentum=0.9)
 
 
 def in_mode(model: torch.nn.Module, mode: str) -> torch.nn.Module:
-    """A model that is training already keeps the layers that were frozen in it."""
+    """Set the model to training or evaluation. One that is already training keeps frozen layers."""
     return model if model.training and mode != "infer" else model.train(mode != "infer")
 
 
@@ -39,7 +39,7 @@ def _labels(count: int, classes: int, device: torch.device) -> Tensor:
 
 
 def some_loss(output: Any, target: Any = None) -> Tensor:
-    """The model's own loss if it has one; else the usual one for the target, or for none."""
+    """Return the output's own loss, or else a cross-entropy or squared error that suits it."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(own, Tensor):
         return own.mean()
@@ -67,7 +67,7 @@ def make(
     numbers: Precision,
     items: int | None,
 ) -> Step:
-    """`feed` gives a batch on the device, of `items` samples. `infer` needs no optimizer."""
+    """Return the step for `mode`. `feed` returns a batch of `items` samples on the device."""
 
     def infer() -> Any:
         args, keywords, _ = feed()

@@ -41,7 +41,7 @@ def _length(batch: Batch) -> int | None:
 
 
 def _split(item: Any, key: str | None) -> Batch:
-    """The target is a dict's `key`, or the last of several values."""
+    """Split a loader's item into inputs and target. The target is `key`, or else the last value."""
     if key is not None:
         choose("target", key, item if isinstance(item, Mapping) else ())
         rest = {name: value for name, value in item.items() if name != key}
@@ -52,7 +52,7 @@ def _split(item: Any, key: str | None) -> Batch:
 
 
 def _loaded(loader: DataLoader[Any], key: str | None) -> Iterator[Batch]:
-    """Epoch after epoch."""
+    """Yield the loader's batches without end, starting a new epoch whenever one finishes."""
     while True:
         batch = None
         for item in loader:
@@ -81,9 +81,10 @@ def build(
     mixed: str | None = None,
     live: bool = True,
 ) -> Step:
-    """`setup` is `tune`'s code on `model` and `optimizer`, and `mixed` its autocast.
+    """Build the step of a user's model.
 
-    Unless `live`, a DataLoader's first batch is repeated.
+    For `tune`, `setup` is code to run on `model` and `optimizer`, and `mixed` names an autocast
+    precision. If `live` is false, a DataLoader's first batch is repeated.
     """
     numbers = Precision(precision or mixed, select(device), sets_tf32=precision is not None)
 
@@ -161,7 +162,7 @@ def parts_of(
 
 
 def home(model: Any, device: str) -> str:
-    """`auto` leaves a model on the accelerator that it is on."""
+    """Return the device to run on. With `auto`, a model that is on an accelerator stays there."""
     weights = model.parameters() if isinstance(model, nn.Module) and device == "auto" else ()
     return machine.device(next((str(p.device) for p in weights if not p.is_cpu), str(device)))
 
@@ -180,11 +181,29 @@ def workload(
     size: int | None = None,
     input: str | Sequence[int] | None = None,
 ) -> Callable[..., Step]:
-    """A workload for `measure`, `compare` and `sweep`, which may vary mode, precision and device.
+    """Make a workload for `measure`, `compare`, `profile` or `sweep` from a model and an input.
 
-    `example` is a tensor, a tuple of arguments, a dict of keywords or a DataLoader. Without it,
-    the input is `batch` random samples of the shape `input`. With it, `batch` says how many samples
-    it holds, if that is not its first dimension. Your model is copied, never changed.
+        sb.measure(sb.workload(model, torch.randn(32, 784), optimizer=torch.optim.AdamW))
+
+    A sweep of the result may vary `mode`, `precision` and `device`.
+
+    Args:
+        model: A module, a function that makes one, or a name such as "resnet50" or "net.py:build".
+            The module is copied to a fresh process, so yours does not change.
+        example: A tensor, a tuple of arguments, a dict of keyword arguments or a DataLoader.
+            Without it, the input is random.
+        target: The target for the loss. With a DataLoader of dicts, it is the target's key.
+        loss: A function of the output, and of the target if there is one. The default is the
+            output's own `loss`, or else cross-entropy or a squared error.
+        optimizer: A function from the parameters to an optimizer. The default is momentum SGD.
+        mode: `infer`, `fwd-bwd` (gradients without an update) or `train`.
+        precision: A name such as `fp32` or `amp-bf16`. By default the model's dtype and torch's
+            flags stay as they are.
+        device: The device to run on. `auto` is the model's own GPU, or else the best device.
+        batch: The number of random samples, 12 by default. With an `example`, it is the number of
+            samples in it, which is needed only if that is not its first dimension.
+        size: The side of a random square RGB image, in pixels.
+        input: The shape of one random sample, such as (1, 28, 28), in place of `size`.
     """
     parts = parts_of(model, example, target, loss, optimizer, batch, size, input)
     settings = _check(mode, home(model, device), precision)

@@ -38,7 +38,7 @@ def options(model: str, size: int) -> dict[str, Any]:
 
 
 def _check_own(name: str) -> str:
-    """Without running the user's code, which belongs in a worker."""
+    """Check the name of a user's model without running their code, which only a worker may do."""
     place, _, function = name.rpartition(":")
     if not place.endswith(".py"):
         if not re.fullmatch(r"[\w.]+:[\w.]+", name) or not find_spec(place.split(".")[0] or "?"):
@@ -60,7 +60,7 @@ def _check_own(name: str) -> str:
 
 
 def check_name(name: object) -> str:
-    """The name, with a file's path made absolute."""
+    """Check a model's name, and return it with any file path made absolute."""
     if isinstance(name, str) and ":" in name:
         return _check_own(name)
     if name in torchvision_models():
@@ -129,7 +129,7 @@ def checked_module(made: Any, maker: str) -> torch.nn.Module:
 
 
 def create(name: str, size: int) -> torch.nn.Module:
-    """With random weights. `size` is for the models that fix their image's side."""
+    """Create the model with random weights. `size` matters to models with a fixed image size."""
     if ":" in name:
         return checked_module(_function(name)(), name.rpartition(":")[2])
     if name in torchvision_models():
@@ -144,7 +144,7 @@ def create(name: str, size: int) -> torch.nn.Module:
 
 
 def random_input(model: torch.nn.Module, shape: tuple[int, ...]) -> torch.Tensor:
-    """On the host. A row of numbers is taken for token ids, if the model starts by embedding."""
+    """Return a random batch on the host: token ids if the model starts with an Embedding."""
     first = next((m for m in model.modules() if list(m.parameters(recurse=False))), None)
     if len(shape) == 2 and isinstance(first, torch.nn.Embedding):
         return torch.randint(first.num_embeddings, shape, device="cpu")

@@ -1,4 +1,4 @@
-"""The changes that `tune` tries. Each is the very code that it runs and then prints."""
+"""The changes that `tune` tries. The code that it runs for each is the code that it prints."""
 
 import platform
 from collections.abc import Callable, Sequence
@@ -39,7 +39,7 @@ TF32 = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 
 
 
 def facts(parts: user_model.Parts, mode: str, device: str) -> dict[str, Any]:
-    """What decides which changes apply. This runs in a worker."""
+    """Return what `applicable` needs to know of the model and device. This runs in a worker."""
     place, model = select(device), user_model.make_model(parts)
     defaults = user_model.make_optimizer(parts, model).defaults if mode == "train" else {}
     nvidia = place.type == "cuda" and not torch.version.hip
@@ -71,7 +71,10 @@ def facts(parts: user_model.Parts, mode: str, device: str) -> dict[str, Any]:
 
 
 def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change]:
-    """In the order of a recipe. The exact ones come first, while the check is still strict."""
+    """Return the changes to try, in order.
+
+    Those that keep the precision come first, since a lower precision loosens the check.
+    """
     cpu, cuda = found["kind"] == "cpu", found["kind"] == "cuda"
     lower = found["float32"] and not exact
     threads = sorted({max(1, found["threads"] // 2), found["cores"]} - {found["threads"]})
@@ -128,7 +131,7 @@ def workload(
 
 
 def code(recipe: Sequence[Change], mode: str, device: str) -> str:
-    """The lines for a user's script. Only mixed precision changes the step itself."""
+    """Return the lines that apply the recipe in a user's script."""
     have = "`model` is on its device" + ("" if mode == "infer" else " and `optimizer` exists")
     parts = [f"# Once, when {have}:\n{_setup(recipe)}"] if _setup(recipe) else []
     if mixed := _autocast(recipe):

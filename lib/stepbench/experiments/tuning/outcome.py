@@ -1,4 +1,4 @@
-"""What `tune` found, for people and for programs."""
+"""The result of `tune`, and its display as text, HTML and JSON."""
 
 import json
 from dataclasses import dataclass, field, fields
@@ -9,7 +9,24 @@ from stepbench.results.comparison import Comparison
 
 @dataclass(frozen=True, repr=False)
 class Tuning:
-    """`speedup` and `interval` come from `comparison` alone. With nothing kept, `speedup` is 1."""
+    """The settings that `tune` kept and rejected, and what they gain.
+
+        result = sb.tune(model, example)
+        print(result.speedup, result.code)
+
+    Attributes:
+        kept: The names of the changes that were kept.
+        rejected: The names of the other changes.
+        reasons: Why each change was kept or rejected.
+        speedup: The speed-up of all kept changes together. It is 1 if none was kept.
+        interval: The 95% interval of the speed-up.
+        code: The lines that apply the kept changes in your script.
+        lowers_precision: The kept changes that compute in a lower precision.
+        check: How closely the tuned results agree with the original ones.
+        payback_steps: The number of steps after which compiling has paid for itself.
+        loading_left_out: Whether one batch of a DataLoader was repeated, so loading was not timed.
+        comparison: The final comparison, which alone gives `speedup` and `interval`.
+    """
 
     kept: list[str]
     rejected: list[str]

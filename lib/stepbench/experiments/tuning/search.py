@@ -1,4 +1,4 @@
-"""Screen one change after another on top of those kept, then confirm the recipe afresh."""
+"""`tune`'s search: try each change on top of those kept so far, then confirm them all together."""
 
 import math
 import os
@@ -32,7 +32,7 @@ from stepbench.workloads import user_model
 SECONDS = {"infer": 180, "fwd-bwd": 600, "train": 600}
 COMPILE_S = 900  # more seconds, with `compile`
 MIN_GAIN = math.log1p(comparing.THRESHOLD)
-CLEAR_GAIN = 0.3  # a log ratio that one round settles
+CLEAR_GAIN = 0.3  # A log speed-up this large needs no second round.
 MAX_ROUNDS, ROUND_S = 8, 0.3
 
 
@@ -54,7 +54,7 @@ def promising(gains: Sequence[float]) -> bool:
 
 
 class Bench:
-    """The measurements of one search, and its clock."""
+    """Takes the measurements of one search, and keeps track of its time budget."""
 
     def __init__(self, build: Callable[[Sequence[Change]], Any], end: float) -> None:
         self.build, self.end = build, end
@@ -75,7 +75,7 @@ class Bench:
             return worker.call(function, *args, timeout=max(least, round(self.left())))
 
     def _visit(self, step_s: float) -> float:
-        """About how long one side takes in a round or a check: a build, and four or five steps."""
+        """Estimate one side's time in a round or a check: a build, and four or five steps."""
         first = max(0, self.facts["first_step_s"] - self.facts["step_s"])
         return float(0.3 + self.facts["build_s"] + first + 4.5 * step_s)
 
@@ -85,7 +85,7 @@ class Bench:
         return (rounds.MIN_ROUNDS + 6) * (both + max(self.compiling_s.values(), default=0) / 3)
 
     def spare(self) -> float:
-        """The seconds that screening may still use, beyond one more change's least need."""
+        """Return the seconds left after reserving the confirmation and one short screening."""
         return self.left() - self.confirming_s() - 3 * self._visit(self.step_s)
 
     def screen(self, recipe: list[Change], change: Change, seconds: float) -> Screened:
@@ -135,7 +135,7 @@ class Bench:
 
 
 def _doubt(result: Comparison) -> str | None:
-    """Why this comparison does not confirm a recipe, if it does not."""
+    """Return why the comparison does not confirm the recipe, or None if it does."""
     if not result.same_results:
         return result.check
     if result.verdict == "faster":
@@ -211,9 +211,20 @@ def tune(
 ) -> Tuning:
     """Try the settings that apply here, and keep those that are faster and give the same results.
 
-    `model`, `example` and the `options` are as for `workload`. `seconds` is the whole budget.
-    `compile` also tries torch.compile and CUDA graphs; `exact` leaves out lower precisions.
-    Of a DataLoader it repeats the first batch, so the speed-up leaves loading out.
+        sb.tune(model, torch.randn(32, 3, 224, 224), mode="infer")
+
+    Args:
+        model: A module, a function that makes one, or a model's name, as for `workload`.
+        example: An input, as for `workload`. Only the first batch of a DataLoader is used, so the
+            speed-up does not include loading.
+        mode: `infer`, `fwd-bwd` or `train`.
+        device: The device to run on. `auto` is the model's own GPU, or else the best device.
+        seconds: The budget for the whole search. The default is 180 for inference and 600
+            otherwise, plus 900 with `compile`.
+        compile: Also try torch.compile and CUDA graphs.
+        exact: Leave out the changes that lower the precision.
+        progress: Whether to show progress bars.
+        **options: `target`, `loss`, `optimizer`, `batch`, `size` and `input`, as for `workload`.
     """
     began, mode = time.monotonic(), choose("mode", mode, names.MODES)
     budget = duration(

@@ -9,7 +9,7 @@ Rows = list[dict[str, Any]]
 
 
 def read(path: Path) -> Rows | None:
-    """None if it is no result file. Raises `Damaged` if it is one and cannot be used."""
+    """Read another tool's result file. Return None if it is not one; raise `Damaged` if broken."""
     for reader in (classic.read, timm.read, published.read):
         if (rows := reader(path)) is not None:
             return rows

@@ -1,4 +1,4 @@
-"""pytorch-gpu-benchmark's files: a column a model, a row a step, and the rest in the name."""
+"""pytorch-gpu-benchmark's files: one column a model, one row a step, and settings in the name."""
 
 import json
 import math
@@ -25,7 +25,7 @@ MODEL = re.compile(r"[a-z][\w.-]*")
 
 
 def file_name(device: str, gpus: int, precision: str, mode: str) -> str:
-    """In the current dialect."""
+    """Return the name that the current version of that tool gives to such a file."""
     device = re.sub(r'[\x00-\x1f/\\:*?"<>|]', " ", device).strip(". ")[:120] or "device"
     return f"{device}_{gpus}_gpus__{precision}_model_{mode}_benchmark.csv"
 
@@ -44,7 +44,7 @@ def _ends_in_summary(values: list[float]) -> bool:
 
 
 def samples(path: Path) -> dict[str, list[float]]:
-    """Each model's milliseconds. A column may end before the others."""
+    """Return each model's step times in milliseconds. The columns may differ in length."""
     sheet = Sheet(path, _is_header, "model names")
     models = [  # A column of remarks has no number, and is no model's.
         name
@@ -70,7 +70,7 @@ def samples(path: Path) -> dict[str, list[float]]:
 
 
 def config(folder: Path) -> dict[str, Any] | None:
-    """With `batch` for each GPU and `gpus`, whatever the dialect."""
+    """Read config.json. In every dialect, the result has `batch` (for each GPU) and `gpus`."""
     if not (path := folder / CONFIG).is_file():
         return None
     try:
@@ -86,7 +86,7 @@ def config(folder: Path) -> dict[str, Any] | None:
 
 
 def system(folder: Path, device: str) -> tuple[dict[str, Any], list[str]]:
-    """What system_info.txt says, in any of its layouts, unless it is about another card."""
+    """Read system_info.txt in any of its layouts, unless it describes another card."""
     if not (folder / SYSTEM_INFO).is_file():
         return {}, []
     info = read_text(folder / SYSTEM_INFO, 2**16)

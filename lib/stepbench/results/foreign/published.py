@@ -1,4 +1,4 @@
-"""The printed tables in data/published/, which are known by their columns. See data/README.md."""
+"""Reading the tables in data/published/, which are recognised by their columns."""
 
 from collections.abc import Callable
 from pathlib import Path

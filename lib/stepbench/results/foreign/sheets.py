@@ -94,7 +94,7 @@ class Sheet:
             yield from zip(self.lines, cells, strict=True)
 
     def _decimal_mark(self, names: Sequence[str]) -> str:
-        """The first number that can be read in only one way decides."""
+        """Infer the decimal mark from the first number that can be read in only one way."""
         doubtful, whole = None, False
         for line, cell in self._each(names):
             marks = [char for char in cell if char in ".,"]

@@ -20,7 +20,7 @@ PRECISIONS = {"amp": "amp-fp16", "amp_bf16": "amp-bf16"}
 
 
 def _torch_version(digits: str) -> str:
-    """113 is 1.13, 291 is 2.9.1, and 2100 is 2.10.0."""
+    """Expand the version in a file's name: 113 is 1.13, 291 is 2.9.1, and 2100 is 2.10.0."""
     if digits[0] == "1" or len(digits) < 3:
         return f"{digits[0]}.{digits[1:]}"
     return f"{digits[0]}.{digits[1:-1]}.{digits[-1]}"

@@ -23,7 +23,7 @@ _SOURCES = b"".join(Path(str(each.__file__)).read_bytes() for each in (d, lanes,
 
 @numba.njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 def _share(first, stride, which, table, species, rows, x, g, v, out, scratch, near):
-    """Every `stride`th molecule, which balances a batch that is sorted by size."""
+    """Process every `stride`th molecule, which balances the threads on a batch sorted by size."""
     count, coincide = species.shape[1], False
     place, atoms = at(scratch, first * scratch.shape[1]), at(near, first * near.shape[1])
     rate, sums, bonds = at(place, 4 * count), at(place, 8 * count), at(place, 12 * count)
@@ -61,7 +61,10 @@ def _share(first, stride, which, table, species, rows, x, g, v, out, scratch, ne
 
 
 def _entry_points(revision: int) -> tuple[Any, Any]:
-    """numba's cache watches this file and what a function closes over, but not its imports."""
+    """Return the entry points. They close over `revision`, so a new one makes numba recompile.
+
+    numba's cache notices changes in this file and in a closure, but not in imported modules.
+    """
 
     def serial(which, table, species, rows, x, g, v, out, scratch, near):
         return _share(

@@ -66,10 +66,20 @@ def _in_rows(species: Tensor, coordinates: Tensor, rows: Tensor, size: int, back
 
 
 def aev(species: Any, coordinates: Any, backend: str = "fused") -> Tensor:
-    """ANI-1x's 384 features for each atom, as (molecules, atoms, 384); zero for padding.
+    """Compute ANI-1x's atomic environment vector (AEV), 384 features, for each atom.
 
-    `species` is (molecules, atoms), with H, C, N, O as 0 to 3 and padding as -1, anywhere.
-    `coordinates` is (molecules, atoms, 3) in Å. `backend` is `reference` or `fused`.
+        molecules = read_molecules(limit=8)
+        features = aev(molecules.species, molecules.coordinates)
+
+    Args:
+        species: Integers of the shape (molecules, atoms). H, C, N and O are 0 to 3. Padding is -1,
+            and may be anywhere in a row.
+        coordinates: Positions in Å, of the shape (molecules, atoms, 3), in float32 or float64.
+        backend: `fused`, a kernel for the CPU or CUDA with first and second derivatives, or
+            `reference`, plain PyTorch on any device.
+
+    Returns:
+        A tensor of the shape (molecules, atoms, 384), with zeros for padding.
     """
     species, coordinates = _tensors(species, coordinates)
     _check_atoms(species, coordinates)

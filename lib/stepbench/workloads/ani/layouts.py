@@ -22,7 +22,7 @@ MAX_ARCHIVE_BYTES = 16 * 2**30
 
 
 class Raw(NamedTuple):
-    """Conformers of one width, as the file has them. Padding has the atomic number 0."""
+    """Conformers padded to one width, in the file's units. Padding has the atomic number 0."""
 
     numbers: np.ndarray
     coordinates: np.ndarray
@@ -31,7 +31,7 @@ class Raw(NamedTuple):
 
 
 class Block(NamedTuple):
-    """Conformers that are read only when they are fetched, by their sorted places in the block."""
+    """Conformers that are not read yet. `fetch` reads those at some sorted indices in the block."""
 
     size: int
     atoms: int
@@ -41,7 +41,7 @@ class Block(NamedTuple):
 
 
 def join(parts: Sequence[Raw]) -> Raw:
-    """One padded set. Where only some have forces, the others' are NaN."""
+    """Join the parts into one padded set. If only some have forces, the others get NaN."""
     size, width = sum(len(p.numbers) for p in parts), max(p.numbers.shape[1] for p in parts)
     dtype = np.result_type(np.float32, *{part.coordinates.dtype for part in parts})
     numbers, coordinates = np.zeros((size, width), np.uint8), np.zeros((size, width, 3), dtype)
@@ -62,7 +62,7 @@ def atomic_number(symbol: str) -> int:
 
 
 def forces_keys(energy_key: str) -> list[str]:
-    """Forces must be of the same level of theory as the energies."""
+    """Return the possible names of the forces at the same level of theory as the energies."""
     stem = energy_key.replace("energies", "energy")
     return [stem.replace("energy", word) for word in ("forces", "force") if "energy" in stem]
 
@@ -85,7 +85,7 @@ def _numbers(species: np.ndarray) -> np.ndarray:
 
 
 def _are_indices(codes: np.ndarray, coordinates: np.ndarray) -> bool:
-    """Read as atomic numbers, they would turn hydrogen into padding and carbon into hydrogen."""
+    """Whether the species look like indices from 0, which would be misread as atomic numbers."""
     placed = np.nan_to_num(coordinates[codes == 0]).any()
     return bool(placed and (codes.max() < 6 or np.isin(codes, (-1, 2, 3, 4)).any()))
 

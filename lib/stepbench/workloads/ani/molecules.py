@@ -32,7 +32,20 @@ NO_FORCES = "missing forces"
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Molecules:
-    """Padded NumPy arrays, a row for each conformer."""
+    """What `read_molecules` returns: padded NumPy arrays with one row for each conformer.
+
+        molecules = read_molecules(limit=8)
+        molecules.species, molecules.coordinates
+
+    Attributes:
+        species: Each atom's element. H, C, N and O are 0 to 3, and padding is -1.
+        coordinates: Each atom's position in Å.
+        energies: Each conformer's energy in Hartree, as float64.
+        forces: The force on each atom in Hartree/Å, or None if the file has none.
+        in_file: The number of conformers in the file.
+        skipped: The number of conformers that were skipped for each reason.
+        cautions: Signs that a unit, or the sign of the forces, is wrong.
+    """
 
     species: np.ndarray  # H, C, N, O are 0 to 3, and padding is -1
     coordinates: np.ndarray  # Å
@@ -70,7 +83,7 @@ def _tree(points: np.ndarray) -> Any:
 
 
 def _coincide(coordinates: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Atoms that coincide also do so along a slanted line, which leaves few conformers to check."""
+    """Find the conformers with coincident atoms. Projecting onto a line rules out most."""
     along = np.where(real, np.nan_to_num(coordinates) @ [0.48, 0.6, 0.64], np.nan)
     found = np.asarray((np.diff(np.sort(along)) < d.COINCIDENT).any(1))
     for row in np.flatnonzero(found):
@@ -100,7 +113,10 @@ def _usable(raw: Raw, skipped: Counter[str]) -> Raw:
 
 
 def _doubts(molecules: Molecules) -> tuple[str, ...]:
-    """A bond to hydrogen is about 1 Å long, and its stiffness is 1 to 2 Hartree/Å²."""
+    """Return cautions about the units and the sign of the forces, judged from bonds to hydrogen.
+
+    Such a bond is about 1 Å long, and its stiffness is 1 to 2 Hartree/Å².
+    """
     if molecules.species.shape[1] > 500:
         return ()
     some = molecules.take(np.arange(len(molecules))[:: 1 + len(molecules) // 300])
@@ -152,11 +168,23 @@ def read_molecules(
     gradients: bool | None = None,
     quiet: bool = False,
 ) -> Molecules:
-    """The conformers of an HDF5, extended XYZ or npz file, or with no path the shipped set.
+    """Read the usable conformers of a molecule file, in Å and Hartree.
 
-    `limit` reads only so many, drawn with `seed` from the whole file. `key` names the energies.
-    The units say what the file holds, and `gradients` that its forces have the opposite sign; left
-    out, they follow the format. What was skipped or looks wrong is logged, unless `quiet`.
+        read_molecules("ani1x-release.h5", limit=20_000)
+
+    Args:
+        path: An HDF5, extended XYZ or npz file. The default is the set that stepbench ships.
+        limit: Read only this many conformers, drawn at random from the whole file.
+        seed: The seed for that draw.
+        key: The name of the energies in the file. The name of the forces follows from it.
+        energy_unit: The file's unit: `hartree`, `ev`, `kcal/mol` or `kj/mol`. The default is `ev`
+            for XYZ files, and otherwise `hartree`.
+        length_unit: The file's unit: `angstrom`, `bohr` or `nm`.
+        force_unit: The file's unit, such as `hartree/bohr`. The default is the energy unit over
+            the length unit.
+        gradients: Whether the file holds gradients, which have the opposite sign to forces. The
+            default is True for COMP6 files only.
+        quiet: Do not log skipped conformers and cautions.
     """
     file = Path(path).expanduser() if path else places.shipped("data") / "molecules" / "gfn2.npz"
     if not file.is_file():

@@ -49,7 +49,7 @@ def _settings(comment: str) -> dict[str, str]:
 
 
 def _is_periodic(comment: str) -> bool:
-    """A cell is periodic unless pbc says otherwise."""
+    """Whether a frame is periodic. A frame with a cell is, unless its `pbc` says otherwise."""
     settings = _settings(comment)
     if "pbc" in settings:
         return bool(re.search(r"[tT1]", settings["pbc"]))
@@ -65,7 +65,7 @@ def _columns(settings: dict[str, str]) -> dict[str, slice]:
 
 
 def _forces(label: str, settings: dict[str, str], columns: dict[str, slice]) -> list[str]:
-    """The column named after the energy, or else the only one that is no other energy's."""
+    """Find the forces: the column named after this energy, or the only one that no other claims."""
     named = [column for column in forces_keys(label) if column in columns]
     rivals = [] if label == "free_energy" else settings  # which the forces are the gradient of
     taken = {column for name in rivals for column in forces_keys(name)}
@@ -76,13 +76,13 @@ def _forces(label: str, settings: dict[str, str], columns: dict[str, slice]) -> 
 
 
 def _filled(file: IO[str], line: int) -> Iterator[tuple[int, str]]:
-    """The lines from here on that are not blank, with their numbers."""
+    """Yield the remaining lines that are not blank, with their line numbers."""
     rows = iter(partial(file.readline, 2**24), "")
     return (each for each in enumerate(rows, line) if each[1].strip(" \t\r\n;,"))
 
 
 def _frame(file: IO[str], name: str, line: int, atoms: int, key: str | None) -> Raw:
-    """The frame whose comment comes next, on `line`."""
+    """Parse the next frame, whose comment is on `line`."""
     rows = _filled(file, line)
     line, comment = next(rows)
     try:

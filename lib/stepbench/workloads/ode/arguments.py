@@ -36,7 +36,7 @@ def numbers(name: str, value: Any) -> Tensor:
 
 
 def initial_value(u0: Any, device: str | torch.device | None, precision: str) -> Tensor:
-    """`u0` on the device and in the dtype that everything else then follows."""
+    """Return `u0` as a tensor. Its device and dtype decide those of the whole problem."""
     name = names.precision(precision)
     if name not in ("fp64", "fp32", "fp16", "bf16"):
         raise InputError(f"precision must be fp64, fp32, fp16 or bf16 here, not {name}")
@@ -67,7 +67,7 @@ def time_span(tspan: Any, dtype: torch.dtype) -> Span:
 
 
 def within(name: str, value: Any, tspan: Span) -> Tensor:
-    """Times in `tspan`. Those that float32's rounding has put just outside are let through."""
+    """Check that the times lie in `tspan`, allowing for float32's rounding, and return them."""
     times, (low, high) = numbers(name, value), sorted(tspan)
     slack = min(2e-7 * max(abs(low), abs(high)), 1e-3 * (high - low))
     if len(outside := times[(times < low - slack) | (times > high + slack)]):
@@ -76,7 +76,7 @@ def within(name: str, value: Any, tspan: Span) -> Tensor:
 
 
 def grid_points(grid: Any, tspan: Span) -> Tensor:
-    """An integer is a count and a float a step; both include the ends. Else it lists the times."""
+    """Return the times of a grid given as a count (integer), a step (float) or a list of times."""
     start, end = tspan
 
     def count(size: float, least: int) -> int:

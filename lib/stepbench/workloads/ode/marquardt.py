@@ -27,7 +27,7 @@ def damped_step(jacobian: Tensor, residuals: Tensor, damping: float) -> Tensor:
 def descend(
     model: Model, unknowns: Tensor, damping: float, least: float, tries: int
 ) -> Iterator[tuple[Tensor, float]]:
-    """Ever better unknowns, with their residuals' root mean square, starting with those given.
+    """Yield `unknowns` and then each improvement, with the root mean square of its residuals.
 
     `damping` is relative to the Jacobian's norm, and stays above `least`. The descent ends when
     `tries` steps in a row, each damped more, have failed.

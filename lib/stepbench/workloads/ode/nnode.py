@@ -17,10 +17,23 @@ MAX_JACOBIAN = 2**27  # elements
 
 
 class NNODE(nn.Module):
-    """u(t) = u0 + (t - t0) N(t) for u' = f(t, u), where N is a tanh network of these `widths`.
+    """A trial solution u(t) = u0 + (t - t0) N(t) of u' = f(t, u), where N is a tanh network.
 
-    `grid` is a count (an integer), a step (a float), or the times. It is placed on the device
-    here, once. `ode_batch_eval=False` calls f for one point at a time, which only a CPU allows.
+        model = NNODE(lambda t, u: -u, 1.0, (0, 2)).fit("lm", 30)
+
+    Args:
+        f: The right-hand side. It gets `t` as a scalar tensor and `u` as a tensor of length D, and
+            returns D numbers.
+        u0: The value of u at the start of `tspan`: a number, or a sequence of D numbers.
+        tspan: The first and the last time.
+        grid: The times to train on: their number (an integer), their spacing (a float), or the
+            times themselves. They are placed on the device once.
+        ode_batch_eval: Whether to call `f` once for all points, under torch.vmap. Only a CPU allows
+            False, which calls it for each point.
+        device: The device to run on. The default is that of `u0`, or the CPU.
+        precision: `fp64` or `fp32`. Adam can also train in `fp16` and `bf16`.
+        widths: The number of units in each hidden layer.
+        seed: The seed of the initial weights.
     """
 
     u0: Tensor
@@ -58,11 +71,17 @@ class NNODE(nn.Module):
         return self.u0 + change, slope
 
     def forward(self, times: Any) -> Tensor:
-        """N times give N x D values."""
+        """Return the solution at N `times` as an N x D tensor.
+
+        model([0.5, 1.0])
+        """
         return self._trial(list(self.weights), self._placed(times))[0]
 
     def loss(self, grid: Any = None) -> Tensor:
-        """The mean of (u' - f)² on the grid, or on other times."""
+        """Return the mean of (u' - f)² at the times in `grid`, by default the model's own grid.
+
+        model.loss().backward()
+        """
         t = self.grid if grid is None else self._placed(grid)
         with phase("forward"):
             u, slope = self._trial(list(self.weights), t)
@@ -71,12 +90,19 @@ class NNODE(nn.Module):
         return (slope - rates).square().mean()
 
     def fit(self, method: str = "lm", iterations: int = 50) -> "NNODE":
-        """Train all weights with `adam`, `lbfgs` or `lm`. It does not judge the result."""
+        """Train all weights and return the model. Unlike `solve`, this does not estimate the error.
+
+            model.fit("lbfgs", 200)
+
+        Args:
+            method: `adam`, `lbfgs` or `lm` (Levenberg-Marquardt).
+            iterations: The number of iterations.
+        """
         self.trainer(method)(whole_number("iterations", iterations, 10**9))
         return self
 
     def trainer(self, method: str) -> Callable[[int], None]:
-        """A function that trains for so many more iterations."""
+        """Return a function that continues training for a given number of iterations."""
         choose("method", method, METHODS)
         if method != "adam" and self.u0.element_size() < 4:
             raise Unsupported(f"{method} needs fp32 or fp64; use adam")

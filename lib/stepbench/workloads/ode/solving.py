@@ -37,7 +37,7 @@ class Piece(NamedTuple):
 
 
 class Check(NamedTuple):
-    """A piece, judged on other points than those that it was fitted to."""
+    """The error estimate of a piece, from other points than those that it was fitted to."""
 
     propagators: Tensor  # of the error; see `defect`
     rounding: Tensor  # of each component of u
@@ -47,9 +47,21 @@ class Check(NamedTuple):
 
 @dataclass(repr=False, eq=False)
 class Solution:
-    """Call it with N times for an N x D tensor. Past `reached`, the values are NaN.
+    """What `solve` returns. Call it with N times to get the solution as an N x D tensor.
 
-    `error` is the estimated largest absolute error, and `reason` says why it has not `converged`.
+        solution = solve(lambda t, u: -u, 1.0, (0, 5))
+        solution.converged, solution([1, 2])
+
+    Attributes:
+        converged: Whether the estimated error is safely within the tolerance over all of `tspan`.
+        error: The estimate of the largest absolute error.
+        reason: Why it has not converged; empty if it has.
+        reached: The last time that was solved. The values after it are NaN.
+        tspan: The first and the last time that were asked for.
+        u0: The initial value.
+        basis: The weights of the fixed hidden layer.
+        pieces: The parts of `tspan`, each with its fitted output layer.
+        note: Why `f` was called for each point and not in one batch, if it was.
     """
 
     tspan: Span
@@ -99,7 +111,7 @@ class _Marcher:
         self.identity = torch.eye(len(u0), dtype=u0.dtype, device=u0.device)
 
     def _points(self, start: float, end: float, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Times that crowd towards the ends, as Chebyshev's do, and the basis at them."""
+        """Return Chebyshev-like times, denser at the ends, and the basis and its slopes there."""
         exact = start + (end - start) * (math.pi / 2 * angles).sin().square()
         rounded = exact.to(self.u0.dtype)
         elapsed = (rounded.double() - start).to(rounded.dtype).to(self.u0.device)
@@ -150,7 +162,7 @@ class _Marcher:
     def _attempt(
         self, start: float, end: float, first: Tensor, allowed: float
     ) -> tuple[Piece, Check | None, float]:
-        """A piece, its check if it passed, and the error that it adds over what it may."""
+        """Fit a piece. Return it, its check if it passed, and its error divided by `allowed`."""
         self.fits -= 1
         allowed = max(allowed, ROUNDINGS * self.eps * float(first.abs().max()))
         piece, residual = self._fit(start, end, first, allowed)
@@ -162,7 +174,7 @@ class _Marcher:
         return piece, check if excess <= 1 else None, excess
 
     def march(self, local: float, carried: Tensor) -> Solution:
-        """Cross the interval, from the error `carried`. A piece may add its share of `local`."""
+        """Solve piece by piece, from the error `carried`. A piece may add its share of `local`."""
         found = Solution(self.tspan, self.u0, self.basis, note=self.rhs.note)
         (start, goal), length, first = self.tspan, self.whole, self.u0
         while start != goal:
@@ -210,10 +222,23 @@ def solve(
     max_fits: int | None = None,
     seed: int = 0,
 ) -> Solution:
-    """Solve u' = f(t, u) from u(tspan[0]) = u0 to an absolute error of `tol`. Check `.converged`.
+    """Solve u' = f(t, u) with a neural network. Check the result's `converged` before using it.
 
-    f gets one point: `t` as a scalar tensor and `u` as one of length D. `max_fits` bounds the
-    work, in pieces tried: by default 600, and fewer for over 8 equations.
+        solution = solve(lambda t, u: [u[1], -torch.sin(u[0])], [1, 0], (0, 10), tol=1e-6)
+
+    Args:
+        f: The right-hand side. It gets `t` as a scalar tensor and `u` as a tensor of length D, and
+            returns D numbers.
+        u0: The value of u at the start of `tspan`: a number, or a sequence of up to 64 numbers.
+        tspan: The first and the last time. It may run backwards.
+        tol: The largest absolute error to allow.
+        ode_batch_eval: Whether to call `f` once for all points, under torch.vmap. Only a CPU allows
+            False, which calls it for each point.
+        device: The device to run on. The default is that of `u0`, or the CPU.
+        precision: `fp64` or `fp32`.
+        max_fits: The most pieces of `tspan` to try fitting. The default is 600, and lower for more
+            than 8 equations.
+        seed: The seed of the hidden layer's weights.
     """
     if isinstance(tol, bool) or not isinstance(tol, Real) or not 0 < tol < math.inf:
         raise InputError(f"tol must be a positive number, such as 1e-5, not {tol!r}")
