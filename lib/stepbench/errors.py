@@ -28,14 +28,16 @@ class Interrupted(KeyboardInterrupt):
 class InputError(StepbenchError, ValueError):
     """An argument or a file cannot be used. This is also a ValueError.
 
-    sb.measure(build, seconds=-1)  # raises InputError
+    Example:
+        sb.measure(build, seconds=-1)  # raises InputError
     """
 
 
 class Unsupported(StepbenchError):
     """Raise this in a workload that cannot run here. Its case gets the status `unsupported`.
 
-    raise sb.Unsupported("this variant needs CUDA")
+    Example:
+        raise sb.Unsupported("this variant needs CUDA")
     """
 
 

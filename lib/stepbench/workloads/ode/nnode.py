@@ -73,14 +73,16 @@ class NNODE(nn.Module):
     def forward(self, times: Any) -> Tensor:
         """Return the solution at N `times` as an N x D tensor.
 
-        model([0.5, 1.0])
+        Example:
+            model([0.5, 1.0])
         """
         return self._trial(list(self.weights), self._placed(times))[0]
 
     def loss(self, grid: Any = None) -> Tensor:
         """Return the mean of (u' - f)² at the times in `grid`, by default the model's own grid.
 
-        model.loss().backward()
+        Example:
+            model.loss().backward()
         """
         t = self.grid if grid is None else self._placed(grid)
         with phase("forward"):
