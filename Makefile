@@ -21,7 +21,7 @@ endif
 
 # Variables count only on the command line, since a shell may have its own BATCH or OUT, and they
 # reach stepbench as quoted text.
-OPTIONS := STUDIES DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE INPUT WORKERS MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY
+OPTIONS := STUDIES NOTEBOOKS DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE INPUT WORKERS MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 quote = '$(subst ','\'',$1)'
 flag = $(if $(call given,$2),--$1=$(call quote,$(call given,$2)))
@@ -39,7 +39,7 @@ help:
 	@echo '                [BATCH="1 12"] [SIZE=224] [WORKERS="1 2 4"] [MNIST=sample|download|dir]'
 	@echo '                [MODELS=net.py:build INPUT=1,28,28] [MOLECULES=file]'
 	@echo '                [READING="energy_unit=kcal/mol gradients=yes"]'
-	@echo '                [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
+	@echo '                [NOTEBOOKS=mine.ipynb] [SECONDS=2] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
 	@echo 'make validate   replay reports under strict nbval [OUT=dir]'
 	@echo 'make render     rebuild a report from its stored results [OUT=dir]'
 	@echo 'make data       fetch the results that others have published for recent GPUs'
@@ -71,7 +71,7 @@ report: $(READY)
 		$(call flag,device,DEVICES) $(call flag,precision,PRECISIONS) $(call flag,model,MODELS) \
 		$(call flag,mode,MODES) $(call flag,batch,BATCH) $(call flag,size,SIZE) $(call flag,mnist,MNIST) \
 		$(call flag,input,INPUT) $(call flag,workers,WORKERS) $(call flag,molecules,MOLECULES) $(call flag,reading,READING) \
-		$(call flag,seconds,SECONDS) $(call flag,timeout,TIMEOUT) $(call flag,out,OUT) \
+		$(call flag,notebook,NOTEBOOKS) $(call flag,seconds,SECONDS) $(call flag,timeout,TIMEOUT) $(call flag,out,OUT) \
 		$(if $(filter-out 0 no false,$(call given,FRESH)),--fresh)
 
 validate: $(READY)

@@ -219,3 +219,12 @@ def test_a_public_docstring_names_each_argument_and_shows_a_call(name):
     ]
     assert unnamed == []
     assert re.search(r"^(    |>>> ).*\w\(", doc, re.MULTILINE), "it shows no call"
+
+
+def test_nothing_current_imports_the_legacy_modules():
+    package = Path(sb.__file__).parent
+    old = "|".join(path.stem for path in package.glob("legacy/[!_]*.py"))
+    pattern = rf"stepbench\.legacy|stepbench\.report(\.| import [\w, ]*)\b({old})\b"
+    files = [*package.rglob("*.py"), *package.parents[1].glob("notebooks/*.ipynb")]
+    current = [path for path in files if path.parent.name != "legacy"]
+    assert [path.name for path in current if re.search(pattern, path.read_text())] == []

@@ -21,6 +21,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         ("docs/gpus.md", "efficiency"),
         ("docs/tuning.md", "data"),
         ("docs/api.md", "peak_share"),
+        ("docs/studies.md", "against left first: right first"),
     ],
 )
 def test_the_examples_run(page, words, tmp_path):

@@ -3,13 +3,14 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from pytest import approx
 
 import stepbench as sb
-from stepbench.results import frame
+from stepbench.results import frame, record
 
 # Format 1, written out: whatever a later release stores, this must still load.
 FORMAT_1 = {
@@ -98,3 +99,27 @@ def test_text_in_the_csv_is_never_a_formula(tmp_path):
     put(tmp_path, params={"model": '=1+1,"x"', "shift": -1})
     (row,) = csv.DictReader(io.StringIO(frame.to_csv(sb.load(tmp_path))))
     assert (row["model"], row["shift"], row["median_s"]) == ('\'=1+1,"x"', "-1", "0.2")
+
+
+def test_stored_comparisons_load_as_their_to_frame():
+    run = Path(__file__).with_name("frozen") / "8e71af9" / "run"
+    file = next(run.glob("comparisons/sgd-cpu-update*"))
+    results = sb.Comparisons(record.read_kept(file))
+    table = sb.load(run, kind="comparisons")
+    assert table.equals(sb.load(run / "comparisons"))
+    own = table[table.name == "sgd-cpu-update"].set_index("candidate")
+    assert own.speedup.to_dict() == {name: each.speedup for name, each in results.items()}
+    assert own.same_results.tolist() == [True, True, True, None]
+    assert sb.load(file).speedup_low.tolist() == [each.interval[0] for each in results.values()]
+    both = results.to_frame(baseline=True)
+    assert (both.step_s * both.speedup).tolist() == pytest.approx([both.step_s[0]] * 5)
+
+
+def test_another_side_as_the_baseline_is_no_better_checked_than_either():
+    run = Path(__file__).with_name("frozen") / "8e71af9" / "run"
+    results = sb.Comparisons(record.read_kept(next(run.glob("comparisons/sgd-cpu-update*"))))
+    turned = results.against("fused")
+    assert turned["temporaries"].speedup == pytest.approx(1 / results["fused"].speedup)
+    assert turned.to_frame().same_results.tolist() == [True, True, True, None]
+    assert set(results.against("memory floor").to_frame().same_results) == {None}
+    assert results.against("absent").to_frame().empty

@@ -7,6 +7,7 @@ import struct
 from pathlib import Path
 from urllib.error import URLError
 
+import nbformat
 import numpy as np
 import pytest
 import torch
@@ -172,3 +173,18 @@ def test_singas_phases_are_made_exclusive():
     )
     assert "gained 1.27x" in view.singa_step_finding()
     assert view.amdahl(0.5, 2) == approx(4 / 3)
+
+
+@pytest.mark.parametrize("name", sgd.VARIANTS)
+def test_the_notebooks_updates_match_torch_and_the_released_counts(name):
+    cells = nbformat.read(places.shipped("notebooks") / "03_sgd.ipynb", 4).cells
+    exec(
+        next(cell.source for cell in cells if "UPDATES = " in cell.source),
+        scope := {"torch": torch},
+    )
+    rule = scope["UPDATES"][name]
+    ours, theirs = (sgd._trial(variant, torch.device("cpu")) for variant in (rule, "foreach"))
+    torch.testing.assert_close(ours, theirs)
+    steps = [sgd.update(variant, "cpu", "squeezenet1_1") for variant in (rule, name)]
+    counts = [(step(), census.take(step))[1] for step in steps]
+    assert len({(each["ops"], each["allocations"], each["bytes"]) for each in counts}) == 1

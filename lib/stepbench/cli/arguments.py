@@ -25,6 +25,11 @@ def path(value: str) -> Path:
     return Path(value).expanduser()
 
 
+def paths(value: str) -> list[Path]:
+    """One file, whose name may hold spaces, or a list of files."""
+    return [path(value)] if path(value).is_file() else list(map(path, words(value)))
+
+
 def complain(lines: list[str]) -> int:
     """Print the lines to stderr. Return the exit status: 1 if there are any, and otherwise 0."""
     for line in lines:

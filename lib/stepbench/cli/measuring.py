@@ -58,15 +58,17 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
-    from stepbench.report import building, studies
+    from stepbench.report import building, studies, validation
 
     options = {"models": args.model, "modes": args.mode, "batch": args.batch, "size": args.size}
     options |= {"seconds": args.seconds, "timeout": args.timeout, "mnist": args.mnist}
     options |= {"molecules": args.molecules, "reading": args.reading, "workers": args.workers}
     options["input"] = args.input
-    pages = studies.plan(args.study, args.profile, args.device, args.precision, options)
-    out = args.out or Path("reports", f"local-{args.profile}")
-    return _finish(out, building.report(out, pages, fresh=args.fresh))
+    chosen = args.study, args.profile, args.device, args.precision
+    pages = studies.plan(*chosen, options, args.notebook or ())
+    out = args.out or Path("reports", f"local-{args.profile or 'quick'}")
+    failures = building.report(out, pages, fresh=args.fresh)
+    return _finish(out, failures + validation.unrepeatable(out, pages))
 
 
 def _render(args: argparse.Namespace) -> int:
@@ -145,9 +147,16 @@ def add(commands: Any) -> None:
     )
     report.epilog = lists
     report.add_argument(
-        "--study", type=words, action="extend", help="studies to run (default: all)"
+        "--study", type=words, action="extend", help="studies to run (default: all of ours)"
     )
-    report.add_argument("--profile", default="quick", help="smoke, quick (the default) or full")
+    report.add_argument(
+        "--notebook",
+        type=arguments.paths,
+        action="extend",
+        metavar="FILE",
+        help="your own notebooks, each with a cell tagged `parameters`",
+    )
+    report.add_argument("--profile", help="smoke, quick (the default) or full")
     report.add_argument("--model", type=arguments.models, action="extend", help=arguments.MODEL)
     report.add_argument(
         "--mnist", help="sample, download or a folder of IDX files (default: the profile's)"

@@ -70,7 +70,7 @@ def name_of(build: Build) -> str:
     return f"{module}.{own}".removeprefix("__main__.").removeprefix(".")
 
 
-def plan(build: Build, grid: Grid, workload: str) -> list[Case]:
+def plan(build: Build, grid: Grid, workload: str, label: str = "") -> list[Case]:
     """Return the cases of the grid, with their parameters checked and duplicates removed."""
     cases: dict[str, Case] = {}
     namesakes: dict[str, list[str]] = {}  # Different values, such as lambdas, may share a name.
@@ -92,7 +92,8 @@ def plan(build: Build, grid: Grid, workload: str) -> list[Case]:
         if workers > 1:
             shown["workers"], identity["workers"] = workers, str(workers)
         words = (value for value in shown.values() if not isinstance(value, bool))
-        file = f"{record.slug(workload, *words)}-{record.digest([workload, identity])[:12]}.json"
+        digest = record.digest([workload, identity, label] if label else [workload, identity])
+        file = f"{record.slug(workload, *words)}-{digest[:12]}.json"
         cases[file] = Case(params, shown, file, [prints[n] for n in sorted(prints)], workers)
     if not cases:
         raise InputError("the grid has no cases; give at least one")
@@ -107,6 +108,7 @@ def sweep(
     timeout: float | None = None,
     *,
     name: str | None = None,
+    label: str = "",
     fresh: bool = False,
     inputs: Iterable[str | os.PathLike[str]] = (),
     progress: bool | str = True,
@@ -122,6 +124,7 @@ def sweep(
         seconds: The time budget for sampling each case.
         timeout: The seconds allowed for each case. The default is 600 plus four times `seconds`.
         name: The workload's name in the table and in `out`. The default is the function's name.
+        label: Text that keeps these cases' files apart from others of that name in `out`.
         fresh: Measure again even if a stored case is current.
         inputs: Files or folders that the workload depends on. If one changes, nothing is reused.
         progress: Whether to show a progress bar, or a title for it.
@@ -133,7 +136,7 @@ def sweep(
     seconds, timeout = limits(seconds, timeout)
     start_server()  # It imports torch while the plan is checked.
     workload = name or name_of(build)
-    cases = plan(build, grid, workload)
+    cases = plan(build, grid, workload, label)
     pack(build, [case.params for case in cases])  # Fail now if it cannot be pickled.
     declared = sorted(map(os.path.abspath, _choices("inputs", inputs))) if inputs else []
     if absent := [path for path in declared if not os.path.exists(path)]:

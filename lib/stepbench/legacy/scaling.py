@@ -1,6 +1,6 @@
 """What the scaling notebook and the summary draw and say."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from statistics import geometric_mean
 from typing import Any
 
@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from stepbench import text
+from stepbench.experiments.largest_batch import largest_batch as largest_batch
 from stepbench.experiments.profiling import Profile
 from stepbench.legacy import figures, published
 from stepbench.report.run import Run
@@ -89,23 +90,6 @@ def knee_findings(cases: pd.DataFrame) -> list[str]:
                 f"samples a second{gain * bool(at.batch > first.batch)}."
             )
     return found
-
-
-def largest_batch(status_at: Callable[[int], str], start: int, most: int) -> str:
-    """Double the batch until memory runs out, then narrow the gap to a sixteenth."""
-    fits, fails, batch = 0, 0, start
-    while (status := status_at(batch)) in ("ok", "oom"):
-        fits, fails = (batch, fails) if status == "ok" else (fits, batch)
-        if fits >= most:
-            return f"Batch {fits:,} fits, and no larger one was tried."
-        if fails and fails - fits <= max(1, fits // 16):
-            return (
-                f"Batch {fits:,} fits, and {fails:,} does not."
-                if fits
-                else "Not even batch 1 fits."
-            )
-        batch = (fits + fails) // 2 if fails else min(most, 2 * batch)
-    return f"Batch {fits:,} fits. " * bool(fits) + f"The search stopped at {batch:,} ({status})."
 
 
 def profile_of(found: Mapping[str, Any] | None) -> Profile | None:

@@ -16,7 +16,7 @@ from stepbench.processes.worker import Worker
 from stepbench.schema import CaseFields
 from stepbench.timing import host
 
-MOST_LOCAL, MAX_WORKERS = 64, 4096
+MAX_LOCAL, MAX_WORKERS = 64, 4096
 # What the other ranks report when one has gone.
 PEER_LOST = re.compile(r"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport")
 CANCELLED = re.compile(r"exited with code 75|signal 15\b")
@@ -33,7 +33,7 @@ def torchrun() -> tuple[int, int] | None:
 
 def check(workers: Any) -> int:
     launched = torchrun()
-    count = whole_number("workers", workers, MAX_WORKERS if launched else MOST_LOCAL)
+    count = whole_number("workers", workers, MAX_WORKERS if launched else MAX_LOCAL)
     if launched and count != launched[1]:
         raise InputError(f"torchrun started {launched[1]} ranks, so workers cannot be {count}")
     return count

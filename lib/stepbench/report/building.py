@@ -8,17 +8,18 @@ from typing import Any
 
 import nbformat
 import pandas as pd
-import papermill
 
 from stepbench.errors import InputError
 from stepbench.processes import machine
-from stepbench.report import execution, html, studies
+from stepbench.report import execution, findings, guard, html, parameters, studies
 from stepbench.report.run import MANIFEST, MEMBERS, Run
 from stepbench.report.studies import Page
 from stepbench.results import frame, record, store
 
-INDEX = "index"
-STORED = (*record.KINDS, "plans")  # what sweeps and notebooks in JupyterLab leave in a folder
+INDEX, DEVICES = "index", "side_by_side"  # the pages that no study makes
+SOURCES = "notebooks"  # the folder for copies of a user's notebooks
+# What sweeps and notebooks in JupyterLab leave in a folder.
+STORED = (*record.KINDS, "plans", findings.FOLDER)
 
 
 def read_manifest(folder: Path) -> tuple[list[Page], list[str]]:
@@ -38,21 +39,13 @@ def read_manifest(folder: Path) -> tuple[list[Page], list[str]]:
     raise record.Damaged(f"{path} is damaged; restore it, or measure into another folder")
 
 
-def _shareable(page: Page) -> dict[str, Any]:
-    return {
-        name: record.plain(value) if isinstance(value, str) else value
-        for name, value in page.parameters.items()
-    }
-
-
 def _write_manifest(folder: Path, pages: list[Page], hardware: list[str]) -> None:
-    store.write_json(
-        folder / MANIFEST,
-        {
-            "hardware": hardware,
-            "pages": [asdict(page) | {"parameters": _shareable(page)} for page in pages],
-        },
-    )
+    def stored(page: Page) -> dict[str, Any]:
+        fields = {name: v for name, v in asdict(page).items() if v or name == "failure"}
+        fields |= {"notebook": Path(page.notebook).name} if page.notebook else {}
+        return fields | {"parameters": parameters.shareable(page.parameters)}
+
+    store.write_json(folder / MANIFEST, {"hardware": hardware, "pages": list(map(stored, pages))})
 
 
 def _claim(folder: Path, hardware: list[str], fresh: bool) -> list[Page]:
@@ -76,37 +69,59 @@ def _claim(folder: Path, hardware: list[str], fresh: bool) -> list[Page]:
     return pages
 
 
+def _source(folder: Path, page: Page) -> Path:
+    if page.notebook:
+        return folder / SOURCES / f"{record.slug(page.study)}.ipynb"
+    if page.study not in (shipped := studies.shipped()):
+        raise InputError(f"{folder} holds the study {page.study!r}; upgrade stepbench to render it")
+    return shipped[page.study].path
+
+
+def _execute(folder: Path, page: Page, measure: bool, fresh: bool = False) -> Any:
+    source = _source(folder, page)
+    known = parameters.read(source).defaults
+    given = {name: value for name, value in page.parameters.items() if measure or name in known}
+    given |= {name: value for name, value in (("out", "."), ("fresh", fresh)) if name in known}
+    begin = {"key": page.key} | ({"home": page.home} if page.notebook else {})
+    return execution.execute(source, given, folder, measure, begin)
+
+
 def report(folder: Path, pages: list[Page], fresh: bool = False) -> list[str]:
     """Measure every page and build the report. Returns a line for each notebook that failed."""
     hardware = sorted({device["name"] for device in machine.describe()["devices"].values()})
     _claim(folder, hardware, fresh)  # before the lock file is put there
     with store.locked(folder, "report"):
+        own = {page.study: Path(page.notebook).read_bytes() for page in pages if page.notebook}
         # The old pages go first: after an interruption they would misstate the results.
-        for name in (INDEX, *(page.name for page in _claim(folder, hardware, fresh))):
+        for name in (INDEX, DEVICES, *(page.name for page in _claim(folder, hardware, fresh))):
             for suffix in (".ipynb", ".html"):
                 (folder / f"{name}{suffix}").unlink(missing_ok=True)
         (folder / "cases.csv").unlink(missing_ok=True)
-        for derived in ("plans", "figures"):
+        for derived in ("plans", "figures", findings.FOLDER):
             shutil.rmtree(folder / derived, ignore_errors=True)
         for page in pages:
             page.failure = "the run was interrupted"
+            if page.notebook:
+                store.write(_source(folder, page), own[page.study])
+                page.home = guard.remember_home(Path(page.notebook).parent)
         _write_manifest(folder, pages, hardware)
 
         notebooks = {}
         for number, page in enumerate(pages, 1):
             heading = page.obstacle or page.title
             print(f"[{number}/{len(pages) + 1}] {heading}", file=sys.stderr, flush=True)
-            measures = page.study != "community"
-            parameters = page.parameters | {"out": "."} | ({"fresh": fresh} if measures else {})
             try:
-                source = studies.source(studies.NOTEBOOKS[page.study])
                 if not page.obstacle:
-                    notebooks[page.name] = execution.execute(source, parameters, folder, measures)
+                    notebooks[page.name] = _execute(folder, page, True, fresh)
                 page.failure = None
             except execution.NotebookFailed as error:
                 page.failure = str(error)
             _write_manifest(folder, pages, hardware)
         print(f"[{len(pages) + 1}/{len(pages) + 1}] Summary", file=sys.stderr, flush=True)
+        for page in pages:  # A later page may have measured what an earlier one reads.
+            stated = findings.of(notebooks[page.name]) if page.name in notebooks else []
+            if not all(each.is_current(Run(folder)) for each in stated):
+                notebooks[page.name] = _execute(folder, page, False, fresh)
         _publish(folder, pages, notebooks)
     return [f"{page.title} failed: {page.failure}" for page in pages if page.failure]
 
@@ -115,42 +130,53 @@ def render(folder: Path) -> list[str]:
     """Execute today's notebooks over a run's stored results. If one fails, nothing is changed."""
     read_manifest(folder)  # before the lock file is put there
     with store.locked(folder, "report"):
+        for member in Run(folder).members().values():
+            if not findings.gather(member.folder):  # An earlier release's pages state none.
+                render(member.folder)
         pages, notebooks = read_manifest(folder)[0], {}
         for page in pages:
-            if page.study not in studies.NOTEBOOKS:
-                raise InputError(
-                    f"{folder} holds the study {page.study!r}; upgrade stepbench to render it"
+            obstacle = page.obstacle
+            if page.notebook and not guard.home_of(page.home):
+                obstacle = (
+                    f"{page.title}: kept as it is, since its notebook is not from this machine"
                 )
-            if page.obstacle:
-                print(page.obstacle, file=sys.stderr)
+            if obstacle:
+                print(obstacle, file=sys.stderr)
                 if (kept := folder / f"{page.name}.ipynb").exists():
                     notebooks[page.name] = nbformat.read(kept, as_version=4)
             elif not page.failure:
                 print(page.title, file=sys.stderr, flush=True)
-                source = studies.source(studies.NOTEBOOKS[page.study])
-                known = papermill.inspect_notebook(str(source))
-                parameters = {k: v for k, v in page.parameters.items() if k in known} | {"out": "."}
-                notebooks[page.name] = execution.execute(source, parameters, folder, measure=False)
+                notebooks[page.name] = _execute(folder, page, False)
+        shutil.rmtree(folder / findings.FOLDER, ignore_errors=True)
         _publish(folder, pages, notebooks)
     return []
 
 
 def _publish(folder: Path, pages: list[Page], notebooks: dict[str, Any]) -> None:
+    """Write the pages, then the summary that gathers their findings, and then the HTML."""
+
+    def write(name: str) -> None:
+        store.write(folder / f"{name}.ipynb", nbformat.writes(notebooks[name]) + "\n")
+
     members = Run(folder).members()
-    source = studies.source(studies.JOINED if members else studies.SUMMARY)
-    summary = execution.execute(source, {"out": "."}, folder, measure=False)
-    titles = {INDEX: "Summary"} | {
-        page.name: page.title for page in pages if page.name in notebooks
-    }
+    titles = {INDEX: "Summary"} | {p.name: p.title for p in pages if p.name in notebooks}
     titles |= {f"{MEMBERS}/{name}/{INDEX}": name for name in members}
+    for name in notebooks:
+        write(name)
+    last = {INDEX: studies.JOINED if members else studies.SUMMARY}
+    if len({each.device for each in findings.gather(folder)} - {""}) > 1:
+        last[DEVICES], titles[DEVICES] = studies.JOINED, "Devices side by side"
+    for name, source in last.items():
+        notebooks[name] = execution.execute(studies.source(source), {"out": "."}, folder, False)
+        write(name)
+
     joined = [member.cases().assign(run=name) for name, member in members.items()]
     cases = pd.concat(joined) if joined else Run(folder).cases()
     store.write(folder / "cases.csv", frame.to_csv(cases))
     figures = set()
-    for name, notebook in (notebooks | {INDEX: summary}).items():
-        store.write(folder / f"{name}.ipynb", nbformat.writes(notebook) + "\n")
+    for name, notebook in notebooks.items():
         for figure, image in html.figures(notebook).items():
-            figures.add(path := folder / "figures" / f"{name}-{figure}.png")
+            figures.add(path := folder / "figures" / f"{name}-{record.slug(figure)}.png")
             store.write(path, image)
         store.write(folder / f"{name}.html", html.page(notebook, name, titles))
     for outdated in set(folder.glob("figures/*.png")) - figures:

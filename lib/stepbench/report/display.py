@@ -2,6 +2,11 @@
 
 import base64
 import io
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from typing import Any
+from urllib.parse import quote
 
 import pandas as pd
 from IPython.display import display
@@ -9,7 +14,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from stepbench import text
+from stepbench.report import quantities, words
+from stepbench.report.canvas import NARROW, WIDE, Plot
+from stepbench.report.run import PAGES
 from stepbench.results.record import slug
+
+Picture = dict[str, str]  # `title`, and PNGs in base64 under `wide` and perhaps `narrow`
 
 
 def _emit(markup: str, plain: str) -> None:
@@ -29,34 +39,98 @@ def verdict(word: str, claim: str, why: str) -> None:
     _emit(f"<blockquote>{markup}</blockquote>", f"{claim} {word} {why}")
 
 
-def bullets(sentences: list[str]) -> None:
-    sentences = list(filter(None, sentences))
-    items = "".join(f"<li>{text.escape(sentence)}</li>" for sentence in sentences)
-    _emit(f"<ul>{items}</ul>", "\n".join(f"- {sentence}" for sentence in sentences))
+def bullets(sentences: Iterable[str]) -> None:
+    """A list. Empty sentences are left out."""
+    linked((None, "", sentence) for sentence in sentences if sentence)
 
 
-def table(cells: pd.DataFrame, folded: str | None = None, header: bool = True) -> None:
-    """A table of text. With `folded`, it opens on a click at that label."""
-    if not cells.empty:
-        rows, names = cells.to_numpy().tolist(), list(cells.columns) if header else []
-        markup = text.html_table(rows, names)
-        if folded:
-            markup = f"<details><summary>{text.escape(folded)}</summary>{markup}</details>"
-        _emit(markup, text.plain_table(rows, names))
+def linked(items: Iterable[tuple[str | None, str, str]]) -> None:
+    """A list of (page, title, sentence). The title is a link if there is a page."""
+    markup, plain = "", []
+    for page, title, sentence in items:
+        head = text.escape(title)
+        head = f'<a href="{escape(quote(page))}.html">{head}</a>' if page else head
+        markup += f"<li>{f'<strong>{head}.</strong> ' if title else ''}{text.escape(sentence)}</li>"
+        plain.append(f"- {title}. {sentence}" if title else f"- {sentence}")
+    if plain:
+        _emit(f"<ul>{markup}</ul>", "\n".join(plain))
 
 
-def show(figure: Figure | None, name: str) -> None:
-    """A figure, which a report also saves under `name`. None stands for one without data."""
-    if figure is None:
-        say("Not measured in this run.")
+def table(
+    cells: pd.DataFrame,
+    folded: str | None = None,
+    header: bool = True,
+    columns: Sequence[str] | Mapping[str, str] | None = None,
+) -> None:
+    """Show a DataFrame with each number in the unit that its column's name gives.
+
+        table(cases, columns=["model", "median_s", "peak_memory"])
+
+    A row whose `status` is not `ok` shows no measured numbers, and a speed-up shows its interval.
+
+    Args:
+        cells: The numbers and texts.
+        folded: A label. The table then opens on a click at it.
+        header: Whether to show the columns' titles.
+        columns: Those to show, or a dict that gives each a title. An absent one is left out.
+    """
+    if cells.empty:
         return
+    wanted = list(cells.columns if columns is None else columns)
+    titles = columns if isinstance(columns, Mapping) else {}
+    shown = [name for name in wanted if name in cells]
+
+    def write(row: Mapping[str, Any], status: str, name: str) -> str:
+        measured = quantities.kind(str(name)) is not quantities.PLAIN
+        if measured and status != "ok" and not isinstance(row[name], str):
+            return ""
+        ends = [quantities.cell(row.get(f"{name}_{end}"), name) for end in ("low", "high")]
+        value = quantities.cell(row[name], str(name))
+        return f"{value} ({' to '.join(ends)})" if all(ends) else value
+
+    rows = [
+        [write(row, status, name) for name in shown]
+        for row, status in zip(cells.to_dict("records"), quantities.statuses(cells), strict=True)
+    ]
+    names = [titles.get(n) or quantities.title(str(n)) for n in shown] if header else []
+    markup = text.html_table(rows, names)
+    if folded:
+        markup = f"<details><summary>{text.escape(folded)}</summary>{markup}</details>"
+    _emit(markup, text.plain_table(rows, names))
+
+
+def checks(comparisons: pd.DataFrame, by: Sequence[str] = ()) -> None:
+    """Say which variants of `to_frame()` were checked, with each check and caution folded away."""
+    rows = comparisons[comparisons.verdict != "baseline"]
+    say(words.checked(rows))
+    table(rows, "Each check", columns=[*by, "candidate", "reach", "check", "cautions"])
+
+
+def _png(figure: Figure) -> str:
     drawn, packed = io.BytesIO(), io.BytesIO()
     figure.savefig(drawn, format="png", dpi=140, facecolor="white")
     palette = Image.open(drawn).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE)
     palette.save(packed, "png")  # a third of the size
-    data = {
-        "image/png": base64.b64encode(packed.getvalue()).decode(),
-        "text/plain": figure.get_suptitle(),
-    }
-    metadata = {"figure": slug(name), "image/png": {"width": 860}}
-    display(data, metadata=metadata, raw=True)
+    return base64.b64encode(packed.getvalue()).decode()
+
+
+def picture(figure: Figure) -> Picture:
+    """Draw a figure. For a report's page, one of ours is also drawn at a phone's width."""
+    drawn = {"title": getattr(figure, "title", "") or figure.get_suptitle(), "wide": _png(figure)}
+    if isinstance(figure, Plot) and os.environ.get(PAGES):
+        figure.arrange(NARROW)
+        drawn["narrow"] = _png(figure)
+        figure.arrange(WIDE)
+    return drawn
+
+
+def show(figure: Figure | Picture | None, name: str) -> None:
+    """A figure, which a report also saves under `name`. None stands for one without data."""
+    if figure is None:
+        say("Not measured in this run.")
+        return
+    drawn = figure
+    if isinstance(drawn, Figure):
+        drawn = vars(figure)["shown"] = picture(drawn)
+    metadata = {"figure": slug(name), "narrow": drawn.get("narrow"), "image/png": {"width": 860}}
+    display({"image/png": drawn["wide"], "text/plain": drawn["title"]}, metadata=metadata, raw=True)

@@ -18,13 +18,14 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from stepbench import text
-from stepbench.errors import StepbenchError, choose
-from stepbench.report.run import MEASURE
+from stepbench.errors import StepbenchError
+from stepbench.report import parameters as cells
+from stepbench.report.run import MEASURE, PAGES
 
 KERNEL = "stepbench"
 REPLAY_CELL_TIMEOUT = 600
 # It goes up with each release that shows stored results differently. The first left no number.
-EDITION = 2
+EDITION = 3
 
 
 class NotebookFailed(StepbenchError):
@@ -58,7 +59,7 @@ def _tidy(notebook: Any) -> None:
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
         cell.metadata = {"tags": tags} if (tags := cell.metadata.get("tags")) else {}
-        if "injected-parameters" in (tags or ()):
+        if {"injected-parameters", "guard"} & set(tags or ()):
             cell.source = text.anonymous(cell.source)
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
@@ -87,19 +88,29 @@ def _interruptibly(*args: Any, **options: Any) -> Any:
                 wait([job], 0.2)
 
 
-def execute(source: Path, parameters: Mapping[str, Any], folder: Path, measure: bool) -> Any:
-    """The executed notebook, once it is whole. Its stderr, where progress shows, goes to ours."""
+def execute(
+    source: Path,
+    parameters: Mapping[str, Any],
+    folder: Path,
+    measure: bool,
+    page: Mapping[str, Any] | None = None,
+) -> Any:
+    """Return the executed notebook. Its stderr, where progress shows, goes to ours.
+
+    `page` holds the arguments of `guard.begin`, for a notebook that becomes a study's page.
+    """
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
-    known = papermill.inspect_notebook(str(source))
-    for name in parameters:
-        choose(f"parameter of {source.name}", name, known)
+    prepared = cells.inject(source, parameters, page)
     try:
-        with kernel_environment(measure) as variables, patch.dict(os.environ, variables):
+        with (
+            kernel_environment(measure) as variables,
+            patch.dict(os.environ, variables | {PAGES: "1"}),
+        ):
             notebook = _interruptibly(
-                str(source),
+                prepared,
                 None,
-                dict(parameters),
                 kernel_name=KERNEL,
+                language="python",
                 cwd=str(folder),
                 progress_bar=False,
                 log_output=False,

@@ -1,4 +1,4 @@
-"""An executed notebook as a page that needs no network, no script and no knowledge of the code."""
+"""An executed notebook as a page that needs no network and no script."""
 
 import base64
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from urllib.parse import quote
 from nbconvert.filters import markdown2html_mistune
 
 STYLE = Path(__file__).with_name("page.css")
+PHONE = "(max-width: 640px)"
 
 
 def _outputs(notebook: Any) -> list[Any]:
@@ -28,12 +29,18 @@ def figures(notebook: Any) -> dict[str, bytes]:
 
 def _output(output: Any) -> str:
     data = output.get("data", {})
-    if "image/png" in data:
-        alt = escape(data.get("text/plain", ""))
-        image = data["image/png"].strip()
-        return f'<figure><img alt="{alt}" src="data:image/png;base64,{image}"></figure>'
+    for kind in ("image/png", "image/jpeg", "image/svg+xml"):
+        if kind in data:
+            image = base64.b64encode(data[kind].encode()).decode() if "svg" in kind else data[kind]
+            alt, source = escape(data.get("text/plain", "")), ""
+            if narrow := output.metadata.get("narrow"):
+                source = f'<source media="{PHONE}" srcset="data:{kind};base64,{escape(narrow)}">'
+            tag = f'<img alt="{alt}" src="data:{kind};base64,{escape(image.strip())}">'
+            return f"<figure><picture>{source}{tag}</picture></figure>"
     if "text/html" in data:
-        return str(data["text/html"])
+        return f'<div class="output">{data["text/html"]}</div>'
+    if "text/markdown" in data:
+        return str(markdown2html_mistune(data["text/markdown"]))
     return f"<pre>{escape(output.get('text') or data.get('text/plain', ''))}</pre>"
 
 
@@ -42,14 +49,17 @@ def page(notebook: Any, name: str, titles: Mapping[str, str]) -> str:
     for cell, following in zip_longest(
         notebook.cells, notebook.cells[1:], fillvalue=notebook.cells[0]
     ):
-        if cell.cell_type == "markdown":
-            tags = cell.metadata.get("tags", [])
-            # An optional section is one for a study that the run need not hold.
-            if "lab-only" not in tags and ("optional" not in tags or following.get("outputs")):
-                parts.append(markdown2html_mistune(cell.source))
+        tags = cell.metadata.get("tags", [])
+        if cell.cell_type == "code" and "shown" in tags:
+            parts.append(f"<pre><code>{escape(cell.source)}</code></pre>")
+        # An optional section is left out when the cell after it shows nothing.
+        hidden = "lab-only" in tags or ("optional" in tags and not following.get("outputs"))
+        if cell.cell_type == "markdown" and not hidden:
+            parts.append(markdown2html_mistune(cell.source))
         parts += map(_output, cell.get("outputs", []))
     links = " ".join(
-        f'<a href="{quote(other)}.html"{" aria-current=page" * (other == name)}>{escape(title)}</a>'
+        f'<a href="{quote(other)}.html"{" aria-current=page" if other == name else ""}>'
+        f"{escape(title)}</a>"
         for other, title in titles.items()
     )
     body = "\n".join(parts)

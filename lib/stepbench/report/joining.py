@@ -9,7 +9,7 @@ from stepbench.report import building
 from stepbench.report.run import MANIFEST, MEMBERS
 from stepbench.results import record, store
 
-MOST_RUNS = 16
+MAX_RUNS = 16
 
 
 def _ignored(folder: str, names: list[str]) -> list[str]:
@@ -19,8 +19,8 @@ def _ignored(folder: str, names: list[str]) -> list[str]:
 def join(runs: Sequence[Path], out: Path) -> None:
     """`out` must be new, so that no run is ever lost to a copy."""
     runs = list(dict.fromkeys(run.resolve() for run in runs))
-    if not 2 <= len(runs) <= MOST_RUNS:
-        raise InputError(f"give 2 to {MOST_RUNS} different runs, not {len(runs)}")
+    if not 2 <= len(runs) <= MAX_RUNS:
+        raise InputError(f"give 2 to {MAX_RUNS} different runs, not {len(runs)}")
     hardware = {name for run in runs for name in building.read_manifest(run)[1]}
     for run in runs:
         if (run / MEMBERS).is_dir():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,19 +10,29 @@ import pandas as pd
 
 from stepbench import text
 from stepbench.errors import StepbenchError
-from stepbench.experiments import comparing, storage, sweeping
-from stepbench.experiments.fingerprint import Fingerprint
-from stepbench.experiments.measuring import Build, limits, resolve
+from stepbench.experiments import comparing, series, storage, sweeping
+from stepbench.experiments.measuring import Build
 from stepbench.processes import machine
-from stepbench.processes.packing import pack
-from stepbench.processes.worker import Worker
+from stepbench.progress import MEASURE as MEASURE
 from stepbench.results import frame, record, store
 from stepbench.results.comparison import Comparisons
 from stepbench.results.record import KINDS
 
 MANIFEST = "run.json"
 MEMBERS = "runs"  # the folder of a joined report's runs
-MEASURE = "STEPBENCH_MEASURE"  # set by `stepbench report` for the notebooks that it executes
+PAGES = "STEPBENCH_PAGES"  # set for a notebook whose outputs will become HTML
+
+
+@dataclass
+class Executing:
+    """The report's page that this process is executing. Its first cell says so; see `guard`."""
+
+    folder: Path | None = None
+    key: str = ""  # the study's name, and the values that set this page apart from its others
+    own: bool = False  # whether it is a user's notebook
+
+
+executing = Executing()
 
 
 class Entry(NamedTuple):
@@ -43,7 +54,8 @@ class Run:
 
     def __init__(self, out: str | os.PathLike[str], fresh: bool = False) -> None:
         self.folder, self.fresh = Path(out).expanduser().absolute(), fresh
-        inside = self.folder.resolve() == Path.cwd().resolve() and (self.folder / MANIFEST).exists()
+        here = (executing.folder or Path.cwd()).resolve()
+        inside = self.folder.resolve() == here and (self.folder / MANIFEST).exists()
         self.replay = inside and not os.environ.get(MEASURE)
 
     def device(self, name: str) -> str:
@@ -59,15 +71,19 @@ class Run:
         grid: sweeping.Grid,
         seconds: float,
         timeout: float | None = None,
+        shared: bool = True,
     ) -> pd.DataFrame:
-        """`sb.sweep` into this run."""
+        """`sb.sweep` into this run. Parts share the cases of one workload, unless told not to."""
         if not self.replay and grid == []:
-            self._note(part, "results", [])
+            self.note(part, "results", [])
         elif not self.replay:
             cases = sweeping.sweep(
-                build, grid, self.folder, seconds, timeout, fresh=self.fresh, progress=part
+                *(build, grid, self.folder, seconds, timeout),
+                fresh=self.fresh,
+                progress=part,
+                label="" if shared else part,
             )
-            self._note(part, "results", zip(cases.file, cases.reused, strict=True))
+            self.note(part, "results", zip(cases.file, cases.reused, strict=True))
         return self._table(self._part(part))
 
     def compare(
@@ -84,7 +100,7 @@ class Run:
             kept = comparing.obtain(
                 sides, seconds, timeout, path, fresh=self.fresh, check=check, progress=part
             )
-            self._note(part, "comparisons", [(kept.file, kept.reused)])
+            self.note(part, "comparisons", [(kept.file, kept.reused)])
         return self.comparison(part)
 
     def follow(
@@ -94,23 +110,12 @@ class Run:
 
         `wait=False` leaves the device unsynchronised, which gives wrong times on purpose.
         """
-
-        def produce() -> Any:
-            with sweeping.progress_bar(True, part, [None]) as bar, Worker() as worker:
-                measured = worker.call("case:follow", payload, steps, wait, timeout=limit)
-                bar.update()
-            return measured
-
         if not self.replay:
-            payload, limit = pack(build, resolve(build, {})), limits(1, timeout)[1]
-            path, prints = (
-                storage.path_for(self.folder, "series", part),
-                [Fingerprint(build, steps, wait)],
+            path = storage.path_for(self.folder, "series", part)
+            kept = series.obtain(
+                build, steps, timeout, path, wait=wait, fresh=self.fresh, progress=part
             )
-            request = storage.Request(path, prints, lambda: [payload], 0, limit, self.fresh, 1)
-            with storage.opened(self.folder):
-                kept = storage.obtain(request, produce)
-            self._note(part, "series", [(kept.file, kept.reused)])
+            self.note(part, "series", [(kept.file, kept.reused)])
         return self.series(part)
 
     def compute(
@@ -119,6 +124,12 @@ class Run:
         """What `function` returns in a fresh process: a dict of numbers, texts and lists."""
         self.follow(part, lambda: function, 1, timeout)
         return self.values(part)
+
+    def forget(self, prefix: str) -> None:
+        """Drop the requests whose part starts with these words. Their records stay, for reuse."""
+        store.refuse_committed(self.folder)
+        for plan in self._plans(prefix):
+            plan.unlink()
 
     # Reading what was asked for
 
@@ -141,7 +152,7 @@ class Run:
 
     def comparison(self, part: str) -> Comparisons | None:
         kept = self._kept(part)
-        return Comparisons(kept, comparing.THRESHOLD) if kept["status"] == "ok" else None
+        return Comparisons(kept) if kept["status"] == "ok" else None
 
     def series(self, part: str) -> pd.DataFrame | None:
         if (kept := self._kept(part))["status"] != "ok":
@@ -164,9 +175,7 @@ class Run:
 
     def entries(self, prefix: str | None = None) -> list[Entry]:
         """Every record that was asked for, or those whose part starts with the words `prefix`."""
-        start = f"{record.slug(prefix)}-" if prefix else ""
-        plans = (p for p in self.folder.glob("plans/*.json") if f"{p.stem}-".startswith(start))
-        return [entry for plan in sorted(plans) for entry in self._entries(plan)]
+        return [entry for plan in self._plans(prefix) for entry in self._entries(plan)]
 
     def overview(self) -> pd.DataFrame:
         """A row for each record of any kind: its part, status, reason, date and reuse."""
@@ -193,18 +202,35 @@ class Run:
         )
         return record.digest([self._read(entry) for entry in entries])[:16]
 
+    def checksum_under(self, prefixes: Iterable[str]) -> str:
+        """A digest of the records of every part that starts with one of these."""
+        entries = (entry for prefix in prefixes for entry in self.entries(prefix))
+        return record.digest([self._read(entry) for entry in entries])[:16]
+
     def damage(self) -> list[str]:
         """A line for each record that was asked for and cannot be read."""
         return [each["reason"] for each in map(self._read, self.entries()) if each.get("damaged")]
 
-    def _plan(self, part: str) -> Path:
-        return self.folder / "plans" / f"{record.slug(part)}.json"
+    def _plans(self, prefix: str | None) -> list[Path]:
+        start = f"{record.slug(prefix)}-" if prefix else ""
+        return sorted(p for p in self.folder.glob("plans/*.json") if f"{p.stem}-".startswith(start))
 
-    def _note(self, part: str, kind: str, files: Iterable[tuple[str | None, bool]]) -> None:
+    def _plan(self, part: str, writing: bool = False) -> Path:
+        """Parts such as "in place" and "in-place" have one slug, so the later gets a digest too."""
+        plain = self.folder / "plans" / f"{record.slug(part)}.json"
+        marked = plain.with_stem(f"{plain.stem}-{record.digest(part)[:8]}")
+        taken = writing and plain.exists() and record.read_json(plain).get("part") != part
+        return marked if taken or marked.exists() else plain
+
+    def note(self, part: str, kind: str, files: Iterable[tuple[str | None, bool]]) -> None:
+        """Store which records of that kind a part stands for, and whether each was reused."""
         listed = [{"file": file, "reused": bool(reused)} for file, reused in files]
         if not all(isinstance(each["file"], str) for each in listed):  # A page shows only records.
             raise StepbenchError(f"{part} was not stored; free some space and run again to resume")
-        store.write_json(self._plan(part), {"part": part, "kind": kind, "records": listed})
+        plan = {"part": part, "kind": kind, "records": listed}
+        store.write_json(self._plan(part, writing=True), plan)
+
+    _note = note
 
     def _part(self, part: str) -> list[Entry]:
         return self._entries(self._plan(part)) if self._plan(part).exists() else []

@@ -1,11 +1,12 @@
 """Results as tables of text, for a terminal or a notebook."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
 from stepbench import text
+from stepbench.results import auditing
 
 NAMING = ("model", "mode", "precision", "batch", "size", "input", "device", "workers")
 # Columns that are shown only where some case has them.
@@ -72,6 +73,22 @@ def failures(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFram
 
 def cautions(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
     return pd.DataFrame(_names(frame[frame.cautions.notna()], (*naming, "cautions")))
+
+
+def audit(findings: pd.DataFrame) -> pd.DataFrame:
+    """A line for each finding of `sb.audit`."""
+    evidence = (f"{auditing.describe(row)}: {row.message}" for row in findings.itertuples())
+    return findings[["severity", "rule"]].assign(evidence=list(map(text.anonymous, evidence)))
+
+
+def headline(environment: Mapping[str, Any], used: Collection[str]) -> str:
+    """A sentence that names a machine, and those of its devices that were `used`."""
+    cards = [
+        card["name"] for name, card in environment["devices"].items() if name in {*used} - {"cpu"}
+    ]
+    host = f"{text.count(environment['cores'], 'core')} of {environment['cpu']}"
+    where = f"{text.listed(cards)}, beside {host}" if cards else host
+    return f"Measured on {where}, with PyTorch {environment['versions'].get('torch')}."
 
 
 def machine(environment: Mapping[str, Any]) -> pd.DataFrame:

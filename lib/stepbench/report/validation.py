@@ -94,9 +94,25 @@ def _judge(folder: Path, notebooks: list[Path]) -> list[str]:
 
 
 def _skipped(folder: Path, page: Page) -> str | None:
-    if page.study == "community" and not any(folder.glob(f"{page.name}.*")):
+    if page.optional and not page.failure and not any(folder.glob(f"{page.name}.*")):
         return page.obstacle or f"{page.title}: skipped in this run; `make render` adds it now"
     return page.obstacle
+
+
+def unrepeatable(folder: Path, pages: list[Page]) -> list[str]:
+    """Return a line for each page of a user's notebook that does not replay as it was shown."""
+    lines = []
+    for page in (page for page in pages if page.notebook and not page.failure):
+        path = folder / f"{page.name}.ipynb"
+        if faults := _faults(folder, [path]):
+            lines += faults
+        elif (replayed := _replay([path]))[0] != []:
+            print(replayed[1], file=sys.stderr)
+            lines.append(
+                f"{page.title} is NOT VALID, as its outputs differ when it is replayed. Get every "
+                "time through stepbench, and show nothing else that changes between runs"
+            )
+    return lines
 
 
 def validate(path: Path) -> bool:
@@ -115,6 +131,7 @@ def validate(path: Path) -> bool:
         for why in skipped.values():
             print(f"{folder}: {why}")
         names = [page.name for page in pages if not page.failure and page.name not in skipped]
+        names += [name for name in [building.DEVICES] if (folder / f"{name}.html").exists()]
         notebooks = [folder / f"{name}.ipynb" for name in (*names, building.INDEX)]
         faults = _faults(folder, notebooks) or _judge(folder, notebooks)
         faults += [f"{page.title} did not finish: {page.failure}" for page in pages if page.failure]

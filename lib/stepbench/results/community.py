@@ -42,7 +42,7 @@ def sources(path: Path | None = None) -> dict[str, dict[str, Any]]:
             and re.fullmatch("[0-9a-f]{40}", str(source.get("commit")))
         ):
             raise InputError(f"{path}: [{name}] needs a plain name, a url and a 40-digit commit")
-        whole_number(f"the batch of [{name}]", source.get("batch", 1), loading.MOST_BATCH)
+        whole_number(f"the batch of [{name}]", source.get("batch", 1), loading.MAX_BATCH)
     return listed
 
 
@@ -53,6 +53,11 @@ def _present(root: Path) -> dict[Path, int | None]:
 
 def available() -> bool:
     return bool(_present(folder()))
+
+
+def absent() -> str | None:
+    """Return why the community's study cannot run here, or None if it can."""
+    return None if available() else ABSENT
 
 
 def load() -> pd.DataFrame:

@@ -2,9 +2,11 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
+
+import pandas as pd
 
 from stepbench import text
 from stepbench.results import estimates
@@ -15,8 +17,24 @@ from stepbench.timing import loops, stats
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+THRESHOLD = 0.02  # A change of less than this counts as none.
 HEADER = ("speed-up", "95% interval", "verdict")
 OUTCOMES = {True: "same results", False: "different results", None: "results unchecked"}
+COUNTS = ("ops", "allocations", "bytes", "transfers")
+# The columns of `to_frame`, which docs/api.md explains. Parameters and phases follow them.
+COLUMNS = {
+    **dict.fromkeys(("candidate", "baseline"), object),
+    **dict.fromkeys(("step_s", "baseline_s", "speedup", "speedup_low", "speedup_high"), float),
+    **dict.fromkeys(("verdict", "same_results", "status", "check", "reach", "cautions"), object),
+    **dict.fromkeys(("peak_memory", *COUNTS), float),
+    **dict.fromkeys(("device", "device_name"), object),
+}
+
+
+def table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    """Put rows of comparisons in a DataFrame that has every standard column, even when empty."""
+    frame = pd.DataFrame(list(rows))
+    return frame.reindex(columns=list(dict.fromkeys([*COLUMNS, *frame]))).astype(COLUMNS)
 
 
 def not_compared_in_format_1(words: str) -> bool:
@@ -26,12 +44,28 @@ def not_compared_in_format_1(words: str) -> bool:
     )
 
 
-class Comparison:
-    """A candidate against the baseline. `speedup` is the baseline's time over the candidate's.
+def _draw(frame: pd.DataFrame, title: str) -> "Figure":
+    from stepbench.report.plots import dots  # It takes any DataFrame, and knows no comparison.
 
-    The times are those of a mean step in a plain loop, from the first of `steps` to the last.
-    `step`, `memory` and each of `phases` is a `Change`. `check` says how the results were
-    compared, and `details` is the stored record.
+    figure = dots(frame, x="speedup", y="candidate", title=title, reference=1)
+    assert figure is not None
+    return figure
+
+
+class Comparison:
+    """A candidate against the baseline, as `sb.compare` returns it.
+
+        result = sb.compare(build, lambda: build(fused=True))
+        result.verdict, result.speedup, result.interval, result.same_results
+
+    `speedup` is the baseline's time over the candidate's. The times are those of a mean step in a
+    plain loop, from the first of `steps` to the last. `step`, `memory` and each of `phases` is a
+    `Change`. `check` says how the results were compared.
+
+    Args:
+        details: The stored record of the comparison.
+        name: The candidate's name in that record.
+        threshold: The relative change within which the two sides count as the same.
     """
 
     def __init__(self, details: Mapping[str, Any], name: str, threshold: float) -> None:
@@ -230,10 +264,42 @@ class Comparison:
         notes = "\n".join(f"- {text.markdown(note)}" for note in self._notes())
         return f"**{self.verdict}**: {text.markdown(self.summary)}\n\n{table}\n\n{notes}\n"
 
-    def plot(self) -> "Figure":
-        from stepbench.legacy import figures
+    def _record(self, baseline: bool = False) -> dict[str, Any]:
+        """The candidate's row of `to_frame`, or the baseline's."""
+        name, which = (self.names[0], "baseline") if baseline else (self.names[1], "candidate")
+        side = self.details["sides"][name]
+        row = {"candidate": name, "baseline": self.names[0], "baseline_s": self.step.baseline}
+        row |= {"step_s": getattr(self.step, which), "peak_memory": getattr(self.memory, which)}
+        row |= {key: side.get(key) for key in (*COUNTS, "device", "device_name")}
+        row |= {"speedup": 1.0, "verdict": "baseline", "status": "ok", "reach": self.reach}
+        row |= {"same_results": None, "check": "", "cautions": ""}
+        if not baseline:
+            row |= dict(zip(("speedup_low", "speedup_high"), self.interval, strict=True))
+            row |= {"speedup": self.speedup, "verdict": self.verdict, "check": self.check}
+            row |= {"same_results": self.same_results, "cautions": "; ".join(self.cautions)}
+            row["status"] = self.verdict if self.same_results is False else "ok"
+        for key, value in side.get("params", {}).items():
+            row[f"param_{key}" if key in COLUMNS else key] = value
+        return row | {f"phase_{n}_s": getattr(change, which) for n, change in self.phases.items()}
 
-        return figures.comparison(self)
+    def to_frame(self, baseline: bool = False) -> pd.DataFrame:
+        """Return the numbers as one row. With `baseline`, a row for the baseline comes first."""
+        return table([self._record(True), self._record()] if baseline else [self._record()])
+
+    def plot(self) -> "Figure":
+        """Draw the speed-up of the step, and of each phase that is at least 0.5% of it."""
+        least = 0.005 * (self.step.baseline or 0)
+        changes = {"step": self.step} | {
+            f"· {name}": change
+            for name, change in self.phases.items()
+            if len(self.phases) > 1 and max(change.baseline or 0, change.candidate or 0) >= least
+        }
+        rows = [(name, change.ratio, *change.interval) for name, change in changes.items()]
+        frame = pd.DataFrame(rows, columns=["candidate", "speedup", "speedup_low", "speedup_high"])
+        title = f"Speed-up of {self.names[1]} over {self.names[0]}: {self.verdict}"
+        if self.same_results is not False:
+            title += f"\nOver {self.reach}; {self.outcome}"
+        return _draw(frame.assign(status=self._record()["status"]), title)
 
     def __repr__(self) -> str:
         table = text.plain_table(self._rows(), ("", *self.names, *HEADER))
@@ -247,12 +313,44 @@ class Comparison:
 
 
 class Comparisons(dict[str, Comparison]):
-    """Candidate's name -> its comparison with the one baseline. All ran in the same rounds."""
+    """A dict of each candidate's `Comparison` with one baseline. All ran in the same rounds.
 
-    def __init__(self, details: Mapping[str, Any], threshold: float) -> None:
-        self.details = details
-        self.baseline, *candidates = details["sides"]
+        results = sb.compare(build, {"fused": fused, "foreach": foreach})
+        results["fused"].speedup, results.to_frame()
+
+    Args:
+        details: The stored record of the comparison. Its first side is the baseline.
+        threshold: The relative change within which two sides count as the same.
+    """
+
+    def __init__(self, details: Mapping[str, Any], threshold: float = THRESHOLD) -> None:
+        self.details, self.threshold = details, threshold
+        self.baseline, *candidates = details.get("sides") or [""]
         super().__init__({name: Comparison(details, name, threshold) for name in candidates})
+
+    def against(self, name: str) -> "Comparisons":
+        """Return the same rounds with the side `name` as the baseline, or none if it is absent.
+
+        Each side was checked against the first baseline only. Two sides therefore have the same
+        results only if both agreed with it.
+        """
+        if name == self.baseline:
+            return self
+        if name not in self:
+            return Comparisons({})
+        sides, pivot = self.details["sides"], self[name]
+        others = {}
+        for other in (self.baseline, *self):
+            pair = (pivot, self.get(other, pivot))
+            worst = min(pair, key=lambda each: (False, None, True).index(each.same_results))
+            check = {"same": worst.same_results, "words": worst.check}
+            others[other] = sides[other] | {"check": check}
+        return Comparisons({**self.details, "sides": {name: sides[name]} | others}, self.threshold)
+
+    def to_frame(self, baseline: bool = False) -> pd.DataFrame:
+        """Return the numbers, one row a candidate. With `baseline`, its row comes first."""
+        first = [each._record(True) for each in list(self.values())[:1]] if baseline else []
+        return table([*first, *(each._record() for each in self.values())])
 
     def _table(self) -> tuple[list[tuple[str, ...]], tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [
@@ -282,9 +380,8 @@ class Comparisons(dict[str, Comparison]):
         )
 
     def plot(self, title: str | None = None) -> "Figure":
-        from stepbench.legacy import figures
-
-        return figures.candidates(self, title or f"Speed-up over {self.baseline}")
+        """Draw each candidate's speed-up under `title`."""
+        return _draw(self.to_frame(), title or f"Speed-up over {self.baseline}")
 
     def __repr__(self) -> str:
         return text.plain_table(*self._table())

@@ -1,6 +1,7 @@
 """`load`: find result files of every kind, and join them into one table."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stepbench.errors import InputError, whole_number
-from stepbench.results import foreign, frame, record
+from stepbench.errors import InputError, choose, whole_number
+from stepbench.results import comparison, foreign, frame, record
 from stepbench.results.foreign import classic
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-MOST_BATCH = 2**20
+MAX_BATCH = 2**20
 
 
 def _walk(root: Path) -> Iterator[Path]:
@@ -38,8 +39,7 @@ def _files(path: Path) -> list[Path]:
     found = sorted(filter(lambda file: not file.is_fifo(), _walk(path)))
     if not found and (path / "comparisons").is_dir():
         raise InputError(
-            f"{path} holds comparisons and no cases; call `sb.compare` with the same `out` to "
-            f"read one"
+            f'{path} holds comparisons and no cases; sb.load(..., kind="comparisons") reads them'
         )
     if not found:
         raise InputError(
@@ -118,20 +118,68 @@ def notes(table: pd.DataFrame) -> list[str]:
     return found
 
 
+def _absolute(path: Paths) -> list[Path]:
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    return [Path(os.path.abspath(os.path.expanduser(each))) for each in paths]
+
+
 def quietly(path: Paths, batch: int | None = None) -> pd.DataFrame:
     if batch is not None:
-        whole_number("batch", batch, MOST_BATCH)
-    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
-    return gather({Path(os.path.abspath(os.path.expanduser(each))): batch for each in paths})
+        whole_number("batch", batch, MAX_BATCH)
+    return gather(dict.fromkeys(_absolute(path), batch))
 
 
-def load(path: Paths, *, batch: int | None = None) -> pd.DataFrame:
-    """One row for each case in a file, a folder or a list of these: ours, or another tool's.
+def _comparison_files(path: Path) -> list[Path]:
+    files = [path] if path.is_file() else sorted(path.rglob("[!.]*.json"))
+    return [file for file in files if file.parent.name == "comparisons"]
 
-    `batch`, for each device, fills in where a file gives none. A damaged file and one that is no
-    result file are named in a warning and in `.attrs`; the others still load.
+
+def _comparisons(paths: list[Path]) -> pd.DataFrame:
+    """A row for each candidate of each stored comparison, or for one that failed as a whole."""
+    rows, damaged = [], []
+    for path in paths:
+        if not (files := _comparison_files(path)):
+            raise InputError(f"{path} holds no comparisons/*.json; store one with `out=`")
+        for file in files:
+            try:
+                stored = record.read_kept(file)
+            except record.Damaged as error:
+                damaged.append(str(error))
+                continue
+            where = {key: stored.get(key) for key in ("reason", "measured_at")}
+            where |= {"name": re.sub(r"(-[0-9a-f]{8})+$", "", file.stem)}
+            where |= {"run": file.parents[1].name, "file": file.name}
+            found = comparison.Comparisons(stored, stored.get("threshold", comparison.THRESHOLD))
+            own = found.to_frame().to_dict("records") or [{"status": stored["status"]}]
+            rows += [row | where for row in own]
+    if damaged and not rows:
+        raise InputError("no record could be read: " + "; ".join(damaged[:5]))
+    table = comparison.table(rows)
+    table.attrs = {"damaged": damaged, "skipped": [], "copies": []}
+    return table
+
+
+def load(path: Paths, *, batch: int | None = None, kind: str | None = None) -> pd.DataFrame:
+    """Read stored results, ours or another tool's, as one DataFrame.
+
+        sb.load("reports/local-quick")                      # one row a case
+        sb.load("reports/local-quick", kind="comparisons")  # one row a candidate
+
+    A damaged file, and one that is no result file, is named in a warning and in the table's
+    `.attrs`. The other files still load.
+
+    Args:
+        path: A file, a folder, or a list of these.
+        batch: The batch on each device, for other tools' files that do not give it.
+        kind: `"cases"` or `"comparisons"`. The default is cases, unless `path` holds only
+            comparisons.
     """
-    table = quietly(path, batch)
+    paths = _absolute(path)
+    if kind is None:
+        only = all(not any(_walk(each)) and _comparison_files(each) for each in paths)
+        kind = "comparisons" if paths and only else "cases"
+    cases = choose("kind", kind, ("cases", "comparisons")) == "cases"
+    table = quietly(paths, batch) if cases else _comparisons(paths)
     for note in notes(table):
         warnings.warn(note, stacklevel=2)
     return table

@@ -16,7 +16,7 @@ from stepbench.workloads import steps, zoo
 from stepbench.workloads.precision import Precision, select
 
 CLASSES = 1000
-MOST_BATCH = 2**20
+MAX_BATCH = 2**20
 models, default_size = zoo.torchvision_models, zoo.default_size  # released under these names
 
 # The 32 models of pytorch-gpu-benchmark.
@@ -123,7 +123,7 @@ def check(
         "model": model,
         "mode": choose("mode", mode, names.MODES),
         "precision": names.precision(precision),
-        "batch": whole_number("batch", batch, MOST_BATCH),
+        "batch": whole_number("batch", batch, MAX_BATCH),
         **({"size": shape[-1]} if square else {"input": ",".join(map(str, shape))}),
         "device": machine.device(device),
         "cudnn_benchmark": cudnn_benchmark,

@@ -33,7 +33,7 @@ def augmented(images: torch.Tensor) -> torch.Tensor:
     return padded[each, rows[:, :, None], columns[:, None, :]].unsqueeze(1)
 
 
-def epoch(variant: str, device: str, data: str = "sample", augment: bool = False) -> Step:
+def epoch(variant: sgd.Variant, device: str, data: str = "sample", augment: bool = False) -> Step:
     """The step trains for an epoch, evaluates, and returns the loss and both accuracies."""
     target = select(device)
     Precision("fp32", target)

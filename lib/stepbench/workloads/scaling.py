@@ -68,7 +68,7 @@ def _check(
     del checked["cudnn_benchmark"]
     checked |= {"workers": whole_number("workers", workers, 64), "parallel": parallel}
     if global_batch is not None:  # `batch` is then the largest share.
-        total = whole_number("global_batch", global_batch, cnn.MOST_BATCH)
+        total = whole_number("global_batch", global_batch, cnn.MAX_BATCH)
         checked |= {"global_batch": total, "batch": -(-total // workers)}
     return checked
 

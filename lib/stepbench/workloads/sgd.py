@@ -1,6 +1,6 @@
-"""Momentum SGD four ways, and the steps that SINGA's pull request 535 timed with it."""
+"""The steps that SINGA's pull request 535 timed, for any way to compute momentum SGD."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,36 @@ from stepbench.timing.clock import Step
 from stepbench.workloads.precision import Precision, select
 
 VARIANTS = ("temporaries", "in-place", "foreach", "fused")
+# One of VARIANTS, or a function (weights, gradients, momenta, lr, momentum, weight_decay) that
+# updates its lists of weights and momenta in place. It may overwrite the gradients.
+Variant = str | Callable[..., Any]
+
+
+class ByRule(torch.optim.Optimizer):
+    """Momentum SGD that leaves the arithmetic to a function. The momenta start at zero."""
+
+    def __init__(
+        self,
+        parameters: Iterable[torch.Tensor],
+        rule: Callable[..., Any],
+        lr: float,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(parameters, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        self.rule = rule
+        for group in self.param_groups:
+            for weight in group["params"]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            gradients = [weight.grad for weight in weights]
+            momenta = [self.state[weight]["momentum_buffer"] for weight in weights]
+            settings = group["lr"], group["momentum"], group["weight_decay"]
+            self.rule(weights, gradients, momenta, *settings)
 
 
 class TensorByTensor(torch.optim.Optimizer):
@@ -67,15 +97,32 @@ class TensorByTensor(torch.optim.Optimizer):
 
 
 def optimizer(
-    variant: str, parameters: Iterable[torch.Tensor], **settings: Any
+    variant: Variant, parameters: Iterable[torch.Tensor], **settings: Any
 ) -> torch.optim.Optimizer:
-    """One of `VARIANTS`, with `torch.optim.SGD`'s settings."""
+    """Return an optimizer that computes its update in that way, with SGD's usual settings."""
+    if callable(variant):
+        return ByRule(parameters, variant, **settings)
     if choose("variant", variant, VARIANTS) in ("foreach", "fused"):
         return torch.optim.SGD(parameters, **settings, **{variant: True})
     return TensorByTensor(parameters, variant == "in-place", **settings)
 
 
 SINGA = {"momentum": 0.9, "weight_decay": 1e-5}
+
+
+def _trial(variant: Variant, device: torch.device) -> torch.Tensor:
+    """Return some weights after three updates with a large rate and weight decay.
+
+    SINGA's decay of 1e-5 is lost in rounding, so the check would pass an update that forgot it.
+    The steps below return these weights, which puts them before the check.
+    """
+    weights = [torch.linspace(-1, n, 50 * n, device=device).requires_grad_() for n in (1, 2)]
+    sgd = optimizer(variant, weights, lr=0.3, momentum=0.7, weight_decay=0.2)
+    for _ in range(3):
+        for weight in weights:
+            weight.grad = weight.detach().cos()
+        sgd.step()
+    return torch.cat(weights).detach()
 
 
 def _shapes(model: str) -> list[torch.Size]:
@@ -90,13 +137,19 @@ def _filled(shape: Iterable[int], value: float, device: torch.device) -> torch.T
     return torch.full(tuple(shape), value, device=device)
 
 
-def update(variant: str, device: str, model: str = "resnet50") -> Step:
+def update(variant: Variant, device: str, model: str = "resnet50") -> Step:
     """The update alone, on tensors shaped like the model's parameters."""
     target = select(device)
     parameters = [torch.nn.Parameter(_filled(shape, 0.05, target)) for shape in _shapes(model)]
     for number, parameter in enumerate(parameters):
         parameter.grad = _filled(parameter.shape, 0.01 * (1 + number % 7), target)
-    return optimizer(variant, parameters, lr=1e-3, **SINGA).step
+    sgd, trial = optimizer(variant, parameters, lr=1e-3, **SINGA), _trial(variant, target)
+
+    def step() -> torch.Tensor:
+        sgd.step()
+        return trial
+
+    return step
 
 
 def floor(device: str, model: str = "resnet50") -> Step:
@@ -128,7 +181,7 @@ def train_step(
 
 
 def whole_step(
-    variant: str, device: str, model: str = "resnet50", batch: int = 32, size: int = 224
+    variant: Variant, device: str, model: str = "resnet50", batch: int = 32, size: int = 224
 ) -> Step:
     """SINGA's benchmark: training on one random batch that is already on the device, in fp32."""
     import torchvision
@@ -143,4 +196,7 @@ def whole_step(
     )
     # SINGA's rate of 0.1 takes as long, but makes the run too chaotic to check.
     sgd = optimizer(variant, network.parameters(), lr=1e-4, **SINGA)
-    return lambda: train_step(network, sgd, x, y)[0]
+    if not callable(variant):
+        return lambda: train_step(network, sgd, x, y)[0]
+    trial = _trial(variant, target)
+    return lambda: (train_step(network, sgd, x, y)[0], trial)

@@ -153,11 +153,11 @@ def parts_of(
             raise InputError("a DataLoader gives its own targets; target may name a batch's key")
         if isinstance(example, tuple | list) and all(type(n) is int for n in example):
             raise InputError(f"an example holds tensors; for a shape, write input={example}")
-        items = None if batch is None else whole_number("batch", batch, cnn.MOST_BATCH)
+        items = None if batch is None else whole_number("batch", batch, cnn.MAX_BATCH)
         return Parts(model, example, target, loss, optimizer, items=items)
     if not isinstance(model, str) and size is None and input is None:
         raise InputError("give the model an example input, or one sample's shape as input=")
-    count = whole_number("batch", 12 if batch is None else batch, cnn.MOST_BATCH)
+    count = whole_number("batch", 12 if batch is None else batch, cnn.MAX_BATCH)
     return Parts(model, None, target, loss, optimizer, (count, *zoo.shape_of(model, size, input)))
 
 

@@ -1,6 +1,6 @@
 """TorchANI's training benchmark: ANI-1x's networks on energies, or on energies and forces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise, product
 from typing import Any, NamedTuple, cast
 
@@ -21,7 +21,7 @@ WIDTHS = ((160, 128, 96), (144, 112, 96), (128, 112, 96), (128, 112, 96))  # H, 
 TARGETS = ("energy", "energy+force")
 BACKWARDS = ("plain", "inputs")
 FORCE_WEIGHT = 0.1
-MOST_BATCH = 100_000
+MAX_BATCH = 100_000
 
 # (species, coordinates) -> what `features.by_element` gives
 Features = Callable[[Tensor, Tensor], tuple[Tensor, Tensor, list[int]]]
@@ -56,7 +56,7 @@ def to_batch(molecules: Molecules, shifts: np.ndarray, device: torch.device) -> 
 def draw(molecules: Molecules, batch: int) -> Molecules:
     """A seeded batch. Conformers repeat only if there are too few."""
     order = np.random.default_rng(0).permutation(len(molecules))
-    return molecules.take(np.resize(order, whole_number("batch", batch, MOST_BATCH)))
+    return molecules.take(np.resize(order, whole_number("batch", batch, MAX_BATCH)))
 
 
 def split(molecules: Molecules) -> tuple[Molecules, Molecules]:
@@ -167,20 +167,31 @@ def step(
     backward: str = "plain",
     batch: int = 256,
     device: str = "auto",
+    backends: Mapping[str, Features] | None = None,
 ) -> Step:
-    """Training on one batch that is already on the device. `backend` may also be `free`."""
+    """Train on one batch that is already on the device.
+
+    `backend` is a function, the name of a built-in back end or of one in `backends`, or `free`.
+    """
     place = select(device)
+    if backends and isinstance(backend, str):
+        backend = backends.get(backend, backend)
     data = to_batch(draw(molecules, batch), self_energies(molecules), place)
     trainer = Trainer(_free(data) if backend == "free" else backend, target, backward, place, 1e-4)
     return lambda: trainer.step(data)
 
 
-def gradient_gaps(molecules: Molecules, device: str = "auto") -> dict[str, float]:
-    """How far fused's weight gradients are from the reference's, in the layer where it is worst."""
+def gradient_gaps(
+    molecules: Molecules,
+    device: str = "auto",
+    backend: str | Features = "fused",
+    baseline: str | Features = "reference",
+) -> dict[str, float]:
+    """How far a back end's weight gradients are from the baseline's, in the worst layer."""
     place = select(device)
     data = to_batch(draw(molecules, 64), self_energies(molecules), place)
 
-    def gradients(backend: str, target: str, backward: str) -> list[Tensor]:
+    def gradients(backend: str | Features, target: str, backward: str) -> list[Tensor]:
         torch.manual_seed(0)
         trainer = Trainer(backend, target, backward, place, 0.0)
         trainer.step(data)
@@ -189,7 +200,7 @@ def gradient_gaps(molecules: Molecules, device: str = "auto") -> dict[str, float
 
     gaps = {}
     for target, backward in product(TARGETS, BACKWARDS):
-        pairs = gradients("fused", target, backward), gradients("reference", target, "plain")
+        pairs = gradients(backend, target, backward), gradients(baseline, target, "plain")
         shares = [(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in zip(*pairs, strict=True)]
         gaps[f"{target} {backward}"] = float(torch.stack(shares).max())
     return gaps
@@ -209,7 +220,11 @@ def survey(molecules: Molecules) -> dict[str, Any]:
 
 
 def epoch(
-    molecules: Molecules, backend: str, target: str, batch: int = 64, device: str = "auto"
+    molecules: Molecules,
+    backend: str | Features,
+    target: str,
+    batch: int = 64,
+    device: str = "auto",
 ) -> Step:
     """A step is a shuffled pass over the training part, and the errors on the held-out part."""
     place, (kept, held) = select(device), split(molecules)

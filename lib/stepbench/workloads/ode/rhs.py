@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from stepbench.errors import InputError
 
 Function = Callable[[Tensor, Tensor], Any]
+Call = Callable[[Function, Tensor, Tensor], Tensor]  # (f, N times, N states) -> N rates
 
 
 def _gist(error: Exception) -> str:
@@ -65,6 +66,7 @@ class RightSide:
         if batched not in (True, False):
             raise InputError(f"ode_batch_eval must be True or False, not {batched!r}")
         self.f, self.differenced = f, False
+        self.call: Call | None = None  # The ODE study tries other ways to call f here.
         # u0 belongs to the start, but f may be singular just there.
         times = [tspan[0] + share * (tspan[1] - tspan[0]) for share in (1e-3, 0.382, 0)]
         with torch.no_grad():
@@ -155,6 +157,8 @@ class RightSide:
         """N times and N x D states give N x D rates."""
         t, u = t.clone(), u.clone()  # f may change its arguments.
         with _default_dtype(u.dtype):
+            if self.call:
+                return self.call(self._one, t, u)
             if self.batched:
                 rates: Tensor = torch.vmap(self._one)(t, u)
                 return rates

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,8 +13,12 @@ from stepbench.timing import census
 from stepbench.timing.clock import Step
 from stepbench.workloads.ode.nnode import METHODS, NNODE
 from stepbench.workloads.ode.problems import PROBLEMS, Problem
+from stepbench.workloads.ode.rhs import Call
 from stepbench.workloads.ode.solving import solve
 from stepbench.workloads.precision import Precision, select
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def _problem(problem: str | Problem) -> Problem:
@@ -34,8 +38,12 @@ def step(
     grid: str = "placed",
     device: str = "auto",
     precision: str = "fp64",
+    call: Call | None = None,
 ) -> Step:
-    """One step of Adam. A `rebuilt` grid is made on the host and moved in every step."""
+    """One step of Adam. A `rebuilt` grid is made on the host and moved in every step.
+
+    `call(f, t, u)` evaluates f on all points, in place of the way that `ode_batch_eval` chooses.
+    """
     f, u0, tspan, _ = _problem(problem)
     rebuilt, place = (
         choose("grid", grid, ("placed", "rebuilt")) == "rebuilt",
@@ -44,6 +52,7 @@ def step(
     model = NNODE(
         f, u0, tspan, points, ode_batch_eval=ode_batch_eval, device=place, precision=precision
     )
+    model.rhs.call = call
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
 
     def one_step() -> torch.Tensor:
@@ -102,6 +111,24 @@ def solutions(tol: float, device: str, precision: str) -> dict[str, Any]:
         }
         found |= {f"{name} {key}": value for key, value in values.items()}
     return found
+
+
+def solution_tables(found: Mapping[str, Any]) -> tuple["pd.DataFrame", "pd.DataFrame"]:
+    """Turn what `solutions` gave into a table of points and a table of problems."""
+    import pandas as pd
+
+    points, outcomes = [], []
+    for name in dict.fromkeys(key.split()[0] for key in found):
+        own = {key.split()[1]: value for key, value in found.items() if key.split()[0] == name}
+        for t, values, truths in zip(own["times"], own["values"], own["truth"], strict=True):
+            pairs = enumerate(zip(values, truths, strict=True))
+            points += [(name, f"u[{n}]", t, u, truth) for n, (u, truth) in pairs]
+        converged = f"no: {own['reason']}" if own["reason"] else "yes"
+        outcomes.append((name, own["error"], own["estimate"], own["pieces"], converged))
+    return (
+        pd.DataFrame(points, columns=["problem", "unknown", "t", "u", "truth"]),
+        pd.DataFrame(outcomes, columns=["problem", "error", "estimate", "pieces", "converged"]),
+    )
 
 
 def _error(values: Any, truth: np.ndarray) -> float:

@@ -1,0 +1,115 @@
+"""What each page concludes, and how the summary gathers it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import nbformat
+import pandas as pd
+
+from stepbench import text
+from stepbench.report import words
+from stepbench.report.run import MANIFEST, Run
+from stepbench.results import record
+
+REPRODUCED, NOT_REPRODUCED, NOT_TESTABLE = "reproduced", "not reproduced", "not testable here"
+MIME = "application/vnd.stepbench.finding+json"  # under which a page's last output holds it
+FOLDER = "findings"  # where a notebook that runs in JupyterLab leaves it
+
+
+class Claim(NamedTuple):
+    """A published claim and what became of it here. `figure` is the number that decided it.
+
+    A claim that is about `gpus` is never called not reproduced on a CPU.
+    """
+
+    text: str
+    verdict: str = NOT_TESTABLE
+    why: str = "it was not measured in this run"
+    figure: str = ""
+    gpus: bool = True
+
+
+def by_gain(claim: str, gain: float, rows: pd.DataFrame, what: str, gpus: bool = True) -> Claim:
+    """Judge a published speed-up of `gain` by the last of these rows of `to_frame()`.
+
+    It is reproduced if the whole interval gains at least half as much: 2x for a published 3x.
+    `what` is the subject of the reason, such as "the fused step".
+    """
+    if rows.empty:
+        return Claim(claim, gpus=gpus)
+    row = list(rows.itertuples())[-1]
+    why, needed = f"{what} {words.effect(row)}", 1 + (gain - 1) / 2
+    if row.status != "ok":
+        return Claim(claim, NOT_REPRODUCED, why, "", gpus)
+    if pd.isna(row.same_results):
+        return Claim(claim, NOT_TESTABLE, why, "", gpus)
+    if row.verdict == "faster" and row.speedup_low >= needed:
+        verdict = REPRODUCED
+    elif row.verdict in ("faster", "inconclusive") and row.speedup_high >= needed:
+        verdict, why = NOT_TESTABLE, f"{why}, which is too noisy to tell"
+    else:
+        verdict = NOT_REPRODUCED
+        why += ", which is less than half the published gain" if row.verdict == "faster" else ""
+    return Claim(claim, verdict, why, text.ratio(row.speedup), gpus)
+
+
+@dataclass
+class Finding:
+    """What `Study.conclude` was given. `checksum` covers the records under `reads`."""
+
+    key: str
+    title: str
+    device: str = ""
+    sentence: str = ""
+    more: list[str] = field(default_factory=list)
+    claim: Claim | None = None
+    terms: dict[str, str] = field(default_factory=dict)
+    reads: list[str] = field(default_factory=list)
+    checksum: str = ""
+    figure_name: str = ""
+    picture: dict[str, str] | None = None
+    page: str | None = None  # the name of its page, in a report
+
+    def __post_init__(self) -> None:
+        self.claim = Claim(*self.claim) if self.claim else None
+
+    def is_current(self, run: Run) -> bool:
+        """Whether the records that it rests on are still the ones that the run holds."""
+        return not self.reads or run.checksum_under(self.reads) == self.checksum
+
+
+def of(notebook: Any) -> list[Finding]:
+    """Return the findings that an executed notebook states."""
+    outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+    return [
+        Finding(**output.data[MIME], picture=output.metadata.get("picture"))
+        for output in outputs
+        if MIME in output.get("data", {})
+    ]
+
+
+def gather(folder: Path) -> list[Finding]:
+    """Return the findings of a run's pages, and of the notebooks that ran into it in JupyterLab.
+
+    A page that states none, such as a user's plain notebook, is listed with its title alone.
+    """
+    found: dict[tuple[str, int], Finding] = {}
+    manifest = folder / MANIFEST
+    try:
+        for page in record.read_json(manifest)["pages"] if manifest.exists() else []:
+            path = folder / f"{record.slug(page['name'])}.ipynb"
+            if page.get("failure") or not path.exists():
+                continue
+            plain = [Finding(page["name"], "")] if page.get("notebook") else []
+            for number, each in enumerate(of(nbformat.read(path, as_version=4)) or plain):
+                each.page, each.title = path.stem, page["title"]
+                found[each.key, number] = each
+        for path in sorted(folder.glob(f"{FOLDER}/*.json")):
+            each = Finding(**record.read_json(path)["finding"])
+            found[each.key, 0] = each
+    except (KeyError, TypeError, ValueError) as error:
+        raise record.Damaged(
+            f"{folder} holds a damaged page or finding ({error}); `make render` rebuilds them"
+        ) from None
+    return list(found.values())

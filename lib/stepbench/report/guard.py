@@ -1,0 +1,83 @@
+"""The two cells that a report adds to a notebook, so that its executed copy replays honestly."""
+
+import os
+import random
+import re
+import secrets
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stepbench import places
+from stepbench.errors import InputError
+from stepbench.report.run import MANIFEST, MEASURE, Run, executing
+from stepbench.results import record, store
+
+REMEDY = "to measure, edit and run its source notebook (`stepbench notebooks` copies ours)"
+
+
+def remember_home(folder: Path) -> str:
+    """Return a token for the folder of a user's notebook. A run holds no path of this machine."""
+    store.write(places.cache() / "homes" / (token := secrets.token_hex(8)), os.fsencode(folder))
+    return token
+
+
+def home_of(token: str | None) -> Path | None:
+    """Return the folder behind a token, if this machine made the token."""
+    path = places.cache() / "homes" / record.slug(token)
+    return Path(os.fsdecode(path.read_bytes())) if path.is_file() else None
+
+
+def begin(key: str, home: str | None = None) -> None:
+    """Tie this kernel to the run in its folder. `home` is the token of a user's notebook."""
+    if executing.folder is None and not Path(MANIFEST).exists():
+        raise InputError(f"this notebook replays a run, so open it in that run's folder; {REMEDY}")
+    executing.folder = executing.folder or Path.cwd()
+    executing.key, executing.own = key, home is not None
+    if home is None:
+        return
+    from stepbench.report import recording
+
+    if (folder := home_of(home)) and folder.is_dir():  # Its files and modules lie beside it.
+        os.chdir(folder)
+        sys.path.insert(0, str(folder))
+    recording.install(Run(executing.folder), key)
+    _steady()
+
+
+def _steady() -> None:
+    """Keep random numbers, addresses and warnings from making a replay differ."""
+    import numpy as np
+    import torch
+    from IPython.core.getipython import get_ipython
+
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(0)
+    shell: Any = get_ipython()
+    formatter = shell.display_formatter
+    original: Any = type(formatter).format
+
+    def without_addresses(*args: Any, **options: Any) -> Any:
+        data, metadata = original(formatter, *args, **options)
+        if "text/plain" in data:
+            data["text/plain"] = re.sub(r" at 0x[0-9a-f]+", "", data["text/plain"])
+        return data, metadata
+
+    formatter.format = without_addresses
+    if os.environ.get(MEASURE) == "":  # A page keeps no stderr, so its validation must see none.
+        sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+
+
+def expect(namespace: dict[str, Any], parameters: Mapping[str, Any]) -> None:
+    """Refuse to replay under other parameters than those that the run was measured with."""
+    for name, value in parameters.items():
+        if name == "out" and namespace.get(name) == str(executing.folder):
+            continue
+        if not os.environ.get(MEASURE) and namespace.get(name) != value:
+            raise InputError(
+                f"this notebook replays results that were measured with {name} = {value!r}, and "
+                f"cannot show them as {name} = {namespace.get(name)!r}; {REMEDY}"
+            )
+    if executing.own and "out" in parameters:  # Its working folder is its source's.
+        namespace["out"] = str(executing.folder)

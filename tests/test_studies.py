@@ -1,0 +1,202 @@
+"""The studies' own cells on planted results: their arithmetic, sentences and claims."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from pytest import approx
+
+import stepbench as sb
+from cells import run_cells
+from stepbench.report import findings, studies, words
+from stepbench.report.findings import NOT_REPRODUCED, NOT_TESTABLE, REPRODUCED
+from stepbench.report.run import Run
+from stepbench.report.study import Study
+from stepbench.results import comparison, record, store
+
+FROZEN = Path(__file__).with_name("frozen") / "8e71af9" / "run"
+
+
+@pytest.fixture
+def run(tmp_path):
+    store.write_json(tmp_path / "run.json", {"hardware": [], "pages": []})
+    return Run(tmp_path)
+
+
+def plant(run, part, *cases):
+    """Each case is (parameters, seconds), and no seconds is out of memory."""
+    files = []
+    for params, seconds in cases:
+        case = {"workload": "cnn", "params": params, "environment": {}, "device": params["device"]}
+        case |= {"status": "oom", "reason": "too big"}
+        if seconds:
+            phases = {"forward": seconds / 4, "backward": seconds * 3 / 4}
+            case |= {"status": "ok", "samples": [seconds] * 5, "phases": phases}
+        files.append((f"{record.digest([part, params])}.json", False))
+        store.write_json(run.folder / "results" / files[-1][0], case)
+    run.note(part, "results", files)
+
+
+def case(model="resnet18", precision="fp32", batch=12, device="cuda:0", **more):
+    shape = {"mode": "train", "batch": batch, "size": 224, "device": device}
+    return {"model": model, "precision": precision, **shape, **more}
+
+
+@pytest.mark.parametrize(
+    ("device", "times", "said", "verdict"),
+    [
+        ("cuda:0", (0.05, 0.025), "is 4.0x faster than one in fp32", REPRODUCED),
+        ("cuda:0", (0.104, 0.205), "is not clearly different from one in fp32", NOT_REPRODUCED),
+        (
+            "cuda:0",
+            (0.05, None),
+            "2.0x faster than one in fp32, on average over 1 case",
+            REPRODUCED,
+        ),
+        ("cpu", (2.6, 5.2), "is 26x slower than one in fp32", NOT_TESTABLE),
+    ],
+)
+def test_what_is_said_of_a_precision(run, device, times, said, verdict):
+    for precision, own in (("fp32", (0.1, 0.2)), ("fp16", times)):
+        models = (case(model, precision, device=device) for model in ("resnet18", "resnet50"))
+        no_twin = case("vgg11", precision, 1 + (precision == "fp16"), device), 9
+        plant(run, f"cnn {device} {precision}", *zip(models, own, strict=True), no_twin)
+    found = run_cells("01_cnn.ipynb", run.folder, device=device, precision="fp16").finding
+    assert said in found.sentence
+    assert found.claim.verdict == verdict
+
+
+def test_the_cnn_finding_gives_the_extremes_and_the_split(run):
+    plant(run, "cnn cuda:0 fp32", (case("vgg11"), 2), (case(), 0.1), (case("vgg19"), None))
+    shown = run_cells("01_cnn.ipynb", run.folder, device="cuda:0")
+    assert "from 100 ms (resnet18) to 2.00 s (vgg11)" in shown.finding.sentence
+    assert "backward 75% and forward 25%" in shown.finding.more[0]
+    assert "✕ oom" in shown.figures["step-time"]
+
+
+def test_the_knee_and_the_gain_of_workers(run):
+    times = {1: 0.1, 2: 0.1, 4: 0.105, 8: 0.2, 16: None}
+    plant(run, "scaling cuda:0 batch", *((case(batch=n), s) for n, s in times.items()))
+    plant(run, "scaling cuda:0 weak", (case(batch=8), 0.2), (case(batch=8, workers=2), 0.125))
+    plant(run, "scaling cuda:0 strong", (case(batch=16), 0.5))
+    shown = run_cells("02_scaling.ipynb", run.folder, device="cuda:0")
+    assert "levels off at batch 4, with 38.1 samples a second, 3.81x that" in shown.text
+    assert "batch 8 each), 2 workers train on 1.60x" in shown.text  # The planted case has no items.
+    assert "batch 16 in all), 2 workers train on 2.00x" in shown.text
+
+
+def test_singas_claim_is_judged_on_its_step_and_amdahls_law_holds(tmp_path):
+    shown = run_cells("03_sgd.ipynb", shutil.copytree(FROZEN, tmp_path / "run"))
+    singa, steps = shown.names["singa"], shown.names["steps"]
+    assert singa.filter(like="phase").sum(axis=1).tolist() == approx(singa.step_s.tolist())
+    assert "1.27x" in shown.finding.claim.text
+    before, after = steps.itertuples()
+    saved = before.phase_optimizer_s - after.phase_optimizer_s
+    assert after.predicted_speedup == approx(before.step_s / (before.step_s - saved))
+
+
+def test_the_epoch_table_keeps_the_published_figures_and_scales_ours(tmp_path):
+    names = run_cells("04_ani.ipynb", shutil.copytree(FROZEN, tmp_path / "run")).names
+    rows = names["epoch_table"].set_index(["where", "target", "candidate"])
+    assert rows.speedup["V100", "energy+force", "fused"] == approx(161.435 / 59.490)
+    ours = rows.loc["here"]
+    assert ours.epoch_s.tolist() == approx((ours.step_s * 80 / 8).tolist())
+
+
+def test_an_optimisers_time_adds_up_without_evaluating_and_a_restarts_does_not(run):
+    names = run_cells("05_ode.ipynb", run.folder).names
+    curves = {
+        "adam": (5, [[1, 0.1], [1, None], [1, 1e-6]]),
+        "lm": (1, [[1, 1e-6, 1e-7], [1, 1, 1e-8], [1e-9] * 3]),
+        "solve_ivp": (0.5, [[1, 1, 1e-6, 1e-13]]),
+    }
+    race = pd.DataFrame(
+        {"problem": "p", "precision": "fp64", "method": method, "seed": seed, "error": error}
+        | {"seconds": seconds + 7, "phase_evaluate_s": 7}
+        for method, (seconds, seeds) in curves.items()
+        for seed, errors in enumerate(seeds)
+        for error in errors
+    )
+    assert names["standings"](names["timed"](race)).time.tolist() == [
+        "over 10.0 s",
+        "2.00 s",
+        "500 ms",
+    ]
+
+
+def row(speedup, low, high, verdict, same=True):
+    fields = {"candidate": "b", "baseline": "a", "verdict": verdict, "same_results": same}
+    fields |= {"speedup": speedup, "speedup_low": low, "speedup_high": high}
+    return comparison.table([fields | {"status": verdict if same is False else "ok"}])
+
+
+@pytest.mark.parametrize(
+    ("found", "verdict", "said"),
+    [
+        (row(2.2, 2.0, 2.4, "faster"), REPRODUCED, "is 2.2x faster (2.0x to 2.4x)"),
+        (row(2.1, 1.9, 2.3, "faster"), NOT_TESTABLE, "too noisy"),
+        (
+            row(1.09, 1.012, 1.16, "faster"),
+            NOT_REPRODUCED,
+            "is 9% faster (1% to 16%), which is less",
+        ),
+        (row(0.4, 0.25, 0.5, "slower"), NOT_REPRODUCED, "is 2.5x slower (2.0x to 4.0x)"),
+        (row(2.1, 0.9, 4.9, "inconclusive"), NOT_TESTABLE, "(11% slower to 4.9x faster)"),
+        (row(1.0, 0.9, 1.1, "inconclusive"), NOT_REPRODUCED, "no clear difference"),
+        (row(9, 8, 10, "different-results", False), NOT_REPRODUCED, "its time says nothing"),
+        (row(9, 8, 10, "faster", None), NOT_TESTABLE, "results unchecked"),
+        (comparison.table([]), NOT_TESTABLE, "not measured"),
+    ],
+)
+def test_a_threefold_gain_needs_a_clear_twofold_one(found, verdict, said):
+    claim = findings.by_gain("It is 3x faster", 3, found, "it")
+    assert claim.verdict == verdict
+    assert said in claim.why
+
+
+def test_a_variant_counts_as_checked_only_if_it_is_in_every_comparison():
+    rows = pd.concat([row(2, 1.5, 3, "faster"), row(2, 1.5, 3, "faster", None)])
+    assert words.checked(rows) == "Not checked: b."
+
+
+@pytest.mark.parametrize(("gpus", "verdict"), [(True, NOT_TESTABLE), (False, NOT_REPRODUCED)])
+def test_a_claim_about_gpus_is_never_not_reproduced_on_a_cpu(tmp_path, gpus, verdict):
+    study = Study("mine", {"out": tmp_path, "device": "cpu"})
+    study.conclude("Found.", claim=findings.Claim("It gains", NOT_REPRODUCED, "it loses", "", gpus))
+    assert [each.claim.verdict for each in findings.gather(tmp_path)] == [verdict]
+
+
+def test_running_a_notebook_again_replaces_its_cases_and_its_finding(tmp_path):
+    def notebook(name, sizes):
+        study = Study(name, {"out": tmp_path, "seconds": 0.01})
+        for size in sizes:
+            study.sweep(f"size {size}", lambda size: lambda: size, {"size": size})
+        study.conclude(f"{name} has {sizes}.")
+
+    notebook("mine", [1, 2])
+    notebook("mine-too", [4])
+    notebook("mine", [3])
+    shown = run_cells("summary.ipynb", tmp_path)
+    assert sorted(shown.names["cases"]["size"]) == [3, 4]
+    assert "mine has [3]." in shown.text and "[1, 2]" not in shown.text
+    assert len(sb.load(tmp_path)) == 4  # The earlier cases stay stored.
+
+    Run(tmp_path).forget("mine")
+    text = run_cells("summary.ipynb", tmp_path).text
+    assert "mine is left out" in text and "mine has" not in text and "mine-too has [4]." in text
+
+
+def test_variants_whose_names_have_one_slug_stay_apart(tmp_path):
+    builds = {name: lambda n=n: lambda: {"n": n} for n, name in enumerate(["in place", "in-place"])}
+    Study("mine", {"out": tmp_path}).follow("", builds, 1)
+    assert [Run(tmp_path).values(f"mine {name}")["n"] for name in builds] == [0, 1]
+
+
+def test_the_builder_and_the_summary_name_no_study():
+    report = Path(studies.__file__).parent
+    for path in (
+        *map(report.joinpath, ["building.py", "studies.py", "validation.py"]),
+        studies.source(studies.SUMMARY),
+    ):
+        assert [name for name in studies.shipped() if f'"{name}' in path.read_text()] == []
