@@ -21,7 +21,7 @@ endif
 
 # Variables count only on the command line, since a shell may have its own BATCH or OUT, and they
 # reach stepbench as quoted text.
-OPTIONS := STUDIES NOTEBOOKS DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE INPUT WORKERS MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY
+OPTIONS := STUDIES NOTEBOOKS DEVICES PRECISIONS PROFILE MODELS MODES BATCH SIZE INPUT WORKERS MNIST MOLECULES READING SECONDS TIMEOUT OUT FRESH ONLY TORCH
 given = $(if $(filter command line,$(origin $1)),$(value $1))
 quote = '$(subst ','\'',$1)'
 flag = $(if $(call given,$2),--$1=$(call quote,$(call given,$2)))
@@ -51,15 +51,17 @@ help:
 	@echo 'make bench      measure stepbench against its own targets [ONLY=name]'
 	@echo
 	@echo 'Each sets up .venv first. Add ENV=active to use the environment that is active instead.'
+	@echo 'It gets the torch that fits this machine, or TORCH=pip|cpu|cu126|rocm7.14|auto.'
 
 setup: $(READY)
 
+# .ready names the build of torch that is installed. Asking for another one installs that.
+ifneq ($(filter-out $(shell cat .venv/.ready 2>/dev/null),$(call given,TORCH)),)
+.PHONY: .venv/.ready
+endif
 .venv/.ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "stepbench needs Python 3.11 or later: add PYTHON=python3.11")'
-	@echo 'Setting up .venv. The first time, this downloads torch, which is several GB.'
-	@test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	@$(PY) -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
-	@touch $@
+	@PYTHONPATH=lib $(PYTHON) -m stepbench.installing $(call quote,$(call given,TORCH))
 
 .PHONY: active-environment
 active-environment:

@@ -170,7 +170,7 @@ def test_the_reuse_key_covers_all_the_measuring_code():
     used = within(loaded_by(f"import {', '.join(workers + callers)}"), "stepbench")
     files = [Path(import_module(name).__file__) for name in used]
     left_out = {f.stem for f in files if f.read_bytes() not in covered} - {"__init__"}
-    no_effect_on_times = "aliases errors progress record reuse schema storage store text"
+    no_effect_on_times = "aliases errors gpus progress record reuse schema storage store text"
     assert left_out == set(no_effect_on_times.split())
 
 

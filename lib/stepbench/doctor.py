@@ -1,9 +1,6 @@
 """`stepbench doctor`: what this machine has, and whether measuring on it can be trusted."""
 
-import glob
-import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from statistics import median, quantiles
 from typing import Any, NamedTuple
 
@@ -11,17 +8,15 @@ from stepbench import names, text
 from stepbench.errors import MeasurementError
 from stepbench.experiments import storage
 from stepbench.experiments.measuring import Build, Measurement, as_measurement, resolve, run_case
-from stepbench.processes import machine, remote
+from stepbench.gpus import why_no_gpu as why_no_gpu
+from stepbench.processes import machine, preflight, remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
 from stepbench.report import tables
-from stepbench.timing import host
 from stepbench.workloads import checks
 
 COPY_BYTES = 2**28  # bytes; more than most caches hold
 TIMEOUT_S = 180
-VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
 
 
 class Line(NamedTuple):
@@ -31,53 +26,6 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.label:<18}{'' if self.ok else 'FAILED: '}{self.words}"
-
-
-def _signs_of_a_gpu() -> dict[str, Any]:
-    cards = {
-        VENDORS.get(Path(folder, "vendor").read_text().strip())
-        for folder in glob.glob("/sys/bus/pci/devices/*")
-        if Path(folder, "class").read_text().startswith("0x03")
-    }
-    return {
-        "cards": cards - {None},
-        "driver": host.output_of(
-            "nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"
-        ),
-        "nodes": bool(glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/dxg")),
-        "kfd": os.access("/dev/kfd", os.R_OK | os.W_OK) if os.path.exists("/dev/kfd") else None,
-        "hidden": {name: os.environ[name] for name in VISIBILITY_VARIABLES if name in os.environ},
-    }
-
-
-def why_no_gpu(signs: Mapping[str, Any]) -> str:
-    """Explain why torch sees no GPU, and what to do about it.
-
-    `signs` is the result of `_signs_of_a_gpu`, plus torch's `cuda` and `hip` versions and the
-    `error` that it raised on starting CUDA.
-    """
-    nvidia = bool(signs["driver"]) or signs["nodes"] or "NVIDIA" in signs["cards"]
-    if not (nvidia or "AMD" in signs["cards"] or signs["kfd"] is not None):
-        return (
-            "none was found. In a container, start it with --gpus all; in a cluster, ask for one."
-        )
-    if not signs["cuda" if nvidia else "hip"]:
-        kind = "CUDA" if nvidia else "ROCm"
-        return f"there is a card, but this torch was built without {kind}; install a {kind} build."
-    for name, value in signs["hidden"].items():
-        if value.strip() in ("", "-1", "NoDevFiles"):
-            return f"{name}={value!r} hides every card; unset it."
-    if nvidia and not signs["driver"]:
-        return "nvidia-smi gives no answer; install the driver, or reboot after its update."
-    if not nvidia and not signs["kfd"]:
-        return "/dev/kfd cannot be opened; install AMD's driver, and join the render group."
-    if "too old" in signs["error"]:
-        return (
-            f"driver {signs['driver'].split()[0]} is too old for this torch's CUDA "
-            f"{signs['cuda']}; update it, or install a torch for an older CUDA."
-        )
-    hidden = "".join(f" Check {name}={value}." for name, value in signs["hidden"].items())
-    return f"torch could not start it: {signs['error']}{hidden}"
 
 
 def clock_check(found: Measurement) -> Line:
@@ -145,9 +93,7 @@ def examine() -> Iterator[Line]:
     found, ceilings = storage.provenance()["environment"], machine.Ceilings()
     yield from (Line(label, str(words)) for label, words in tables.machine(found).to_numpy())
     if list(found["devices"]) == ["cpu"]:
-        with Worker() as worker:
-            built = worker.call(remote.probe.cuda_trouble, timeout=TIMEOUT_S)
-        yield Line("no GPU", why_no_gpu(_signs_of_a_gpu() | built))
+        yield Line("no GPU", preflight.why_no_gpu())
     kinds = {card["name"]: device for device, card in reversed(found["devices"].items())}
     for name, device in reversed(kinds.items()):
         yield Line(f"\n{device}".ljust(19), name)

@@ -58,6 +58,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> int:
+    from stepbench.processes import preflight
     from stepbench.report import building, studies, validation
 
     options = {"models": args.model, "modes": args.mode, "batch": args.batch, "size": args.size}
@@ -65,7 +66,14 @@ def _report(args: argparse.Namespace) -> int:
     options |= {"molecules": args.molecules, "reading": args.reading, "workers": args.workers}
     options["input"] = args.input
     chosen = args.study, args.profile, args.device, args.precision
+    if any(name.partition(":")[0] == "cuda" for name in args.device or ()):
+        preflight.require_gpu(named=True)
     pages = studies.plan(*chosen, options, args.notebook or ())
+    if (used := [device for page in pages for device in page.devices]) and "auto" in (
+        args.device or ["auto"]
+    ):
+        preflight.require_gpu(named=False)
+    preflight.launch(used)
     out = args.out or Path("reports", f"local-{args.profile or 'quick'}")
     failures = building.report(out, pages, fresh=args.fresh)
     return _finish(out, failures + validation.unrepeatable(out, pages))

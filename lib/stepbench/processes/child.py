@@ -26,6 +26,7 @@ OUT_OF_MEMORY = (
     "alloc_failed",
     "allocation_failed",
     "invalid buffer size",
+    "find was unable to find an engine",  # cuDNN's search swallows the real error.
 )
 
 inherited: dict[str, Any] = {}  # the client's settings that are not torch's defaults

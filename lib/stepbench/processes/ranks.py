@@ -1,6 +1,7 @@
 """One rank's part in a case with several workers."""
 
 import gc
+import math
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
@@ -59,9 +60,9 @@ class Lockstep(Clock):
         self._line_up()
         return self._most(self.own.warm(step))
 
-    def sample(self, step: Step) -> Sample:
+    def sample(self, step: Step, max_stalls: float = math.inf) -> Sample:
         self._line_up()
-        samples: list[Sample] = self.gather(self.own.sample(step))
+        samples: list[Sample] = self.gather(self.own.sample(step, max_stalls))
         return max(samples, key=lambda sample: sample.seconds)
 
     def flow(self, step: Step, count: int) -> list[Sample]:

@@ -56,6 +56,12 @@ class Page:
         return key_of(self.study, [(n, self.parameters[n]) for n in varied if n in self.parameters])
 
     @property
+    def devices(self) -> list[str]:
+        """The devices that its parameters name."""
+        named = self.parameters.get("devices") or [self.parameters.get("device")]
+        return [name for name in named if isinstance(name, str)]
+
+    @property
     def optional(self) -> bool:
         return "skip_if" in self._declared
 
@@ -67,10 +73,15 @@ class Page:
 
 
 def default_precisions(profile: str, device: str) -> list[str]:
+    """Return the profile's precisions, as far as the device has them."""
     if profile == "smoke":
         return ["fp32"]
-    extra = ["tf32", "amp-bf16"] if profile == "quick" and device != "cpu" else []
-    return ["fp32", "fp16", "fp64", *extra]
+    if device == "cpu":
+        return ["fp32", "fp16", "fp64", *(["amp-bf16"] if profile == "full" else [])]
+    lacking = machine.describe().get("unsupported", {}).get(device, ())
+    mixed = [name for name in ("amp-bf16", "amp-fp16") if name not in lacking]
+    plain = [name for name in ("fp32", "fp16", "fp64", "tf32") if name not in lacking]
+    return plain + (mixed if profile == "full" else mixed[:1])
 
 
 def _parameter(option: str, notebook: Declaration) -> str | None:

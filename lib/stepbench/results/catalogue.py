@@ -78,16 +78,53 @@ def has_tf32(device_name: str) -> bool | None:
     return None if known is None else known in WITH_TF32
 
 
+# Words that make another model of the same number, and details that a name may leave out.
+SUFFIXES = "ti|super|xtx|xt|gre|maxq|laptop|ada|blackwell|nvl|pro|max|ultra"
+DETAILS = (r"nvidia|amd", r"pcie|sxm", r"\d+gb")
+
+
+def _words(device_name: str) -> str:
+    name = re.sub(r"[\W_]+", " ", re.sub(r"\(\d+\)", "", device_name.lower()))
+    for pattern, replacement in (
+        (r"geforce|tesla|quadro|[gr]tx", " nvidia "),
+        (r"radeon|instinct|\brx", " amd "),
+        (r"max ?q\b", " maxq "),
+        (r"\bmobile\b", "laptop"),
+        (r"(?<=\d) (?=gb\b|d\b)", ""),
+        (r"\bsxm\d\b", "sxm"),
+        (rf"(?<=\d)({SUFFIXES})?({SUFFIXES})\b", r" \1 \2"),
+        (r"titan +(nvidia|v|xp|x)\b", r"titan\1"),
+    ):
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 @cache
 def card_key(device_name: str) -> str:
-    """Normalise a card's name, so that `1080ti` and `NVIDIA GeForce GTX 1080 Ti` are equal."""
-    noise = r"nvidia|geforce|tesla|amd|radeon|graphics|[gr]tx(?= ?\d)|\(\d+\)|[\W_]"
-    return re.sub(noise, "", device_name.lower())
+    """Return a card's model, so that `1080ti` and `NVIDIA GeForce GTX 1080 Ti` are equal.
+
+    It is empty for a name without a model, such as `AMD Radeon Graphics`.
+    """
+    words = [word for word in _words(device_name).split() if not re.fullmatch(DETAILS[-1], word)]
+    model = next((word for word in words if re.search(r"\d|^titan", word)), "")
+    suffixes = {word for word in words if re.fullmatch(SUFFIXES, word)}
+    return model and " ".join([model, *sorted(suffixes)])
+
+
+def is_generic(device_name: str) -> bool:
+    """Whether a name gives only the maker, as ROCm's does for some cards."""
+    return set(_words(device_name).split()) <= {"amd", "nvidia", "graphics", "tm"}
 
 
 def same_card(one: str, other: str) -> bool:
-    """Whether two device names mean the same card. One may add the vendor or the memory size."""
-    return card_key(one) in card_key(other) or card_key(other) in card_key(one)
+    """Whether two device names mean the same model of card.
+
+    One name may add the vendor, the board or the memory size. If both give one, it must agree.
+    """
+    if not card_key(one) or card_key(one) != card_key(other):
+        return _words(one).split() == _words(other).split()
+    stated = ([set(re.findall(rf"\b(?:{d})\b", _words(n))) for n in (one, other)] for d in DETAILS)
+    return all(ours == theirs for ours, theirs in stated if ours and theirs)
 
 
 @cache

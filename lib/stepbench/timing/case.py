@@ -220,6 +220,9 @@ def _storable(value: Any) -> Any:
     return float(value) if math.isfinite(value) else None
 
 
+MAX_STALLS = 16  # A series is timed once, so waiting at every phase of an epoch would inflate it.
+
+
 def follow(payload: bytes, steps: int, wait: bool) -> SeriesFields:
     """Time each of the first `steps` steps, with no warm-up, and keep the numbers it returns."""
     clock, taken = Clock(devices.in_use), list[SeriesStep]()
@@ -227,7 +230,7 @@ def follow(payload: bytes, steps: int, wait: bool) -> SeriesFields:
     clock.warm(lambda: build_step(build, params))
     step = clock.result
     for _ in range(steps):
-        sample = clock.sample(step) if wait else clock.unsynchronised(step)
+        sample = clock.sample(step, MAX_STALLS) if wait else clock.unsynchronised(step)
         returned = clock.result if isinstance(clock.result, dict) else {}
         values = {name: _storable(value) for name, value in returned.items()}
         taken.append({"seconds": sample.seconds, "phases": sample.phases, "values": values})

@@ -1,6 +1,7 @@
 """Timing one step, on the host or on asynchronous devices."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -71,17 +72,22 @@ class Clock:
 
         return self.total(step_and_look)
 
-    def sample(self, step: Step) -> Sample:
-        """Seconds for one step and for each of its phases."""
+    def sample(self, step: Step, max_stalls: float = math.inf) -> Sample:
+        """Seconds for one step and for each of its phases.
+
+        If marking them would drain a device's queue over `max_stalls` times, they are left out.
+        """
         read: Callable[[], Any] = self.now
         between: Callable[[Any, Any], float] = _difference
         if self.stalls:
-            read = self._now_when_idle
+            read = lambda: self._now_when_idle() if len(marks) < max_stalls else 0.0  # noqa: E731
         elif self.devices:
             device = self.devices[0]
             read, between = lambda: device.event(len(marks)), device.between
         with phases.recording(read) as marks:
             seconds = self.total(step)
+        if self.stalls and len(marks) > max_stalls:
+            marks.clear()
         return Sample(seconds, phases.split(marks, between, seconds))
 
     def flow(self, step: Step, count: int) -> list[Sample]:

@@ -1,10 +1,13 @@
 """torch's accelerators behind the clock's `Device` interface. ROCm appears as `cuda`."""
 
+import importlib.util
 import os
 from functools import cache
 from typing import Any
 
 import torch
+
+from stepbench import gpus
 
 offset = 0  # This rank adds it to the index of the GPU that a workload names.
 
@@ -56,6 +59,29 @@ def from_ampere(device: torch.device) -> bool:
 def has_tf32(device: torch.device) -> bool:
     """Whether the device is an NVIDIA GPU from Ampere on, and no variable turns TF32 off."""
     return from_ampere(device) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+
+
+def why_unsupported(precision: str, device: torch.device) -> str | None:
+    """Say why a device cannot compute in a precision, or return None if it can."""
+    ampere, nvidia = from_ampere(device), device.type == "cuda" and not torch.version.hip
+    if precision == "tf32" and not ampere:
+        return "tf32 needs an NVIDIA GPU from Ampere on"
+    if precision == "tf32" and not has_tf32(device):
+        return "NVIDIA_TF32_OVERRIDE=0 turns tf32 off; unset it"
+    if precision.endswith("bf16") and nvidia and not ampere:
+        return "bf16 needs an NVIDIA GPU from Ampere on; this one would only emulate it"
+    if precision == "fp64" and device.type == "mps":
+        return "MPS has no fp64"
+    return None
+
+
+def why_no_triton(device: torch.device) -> str | None:
+    """Say why Triton's kernels cannot run on a CUDA or ROCm device, or return None if they can."""
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (7, 0):
+        return "Triton needs a GPU from Volta on"
+    return gpus.why_no_triton()
 
 
 def in_use() -> list[Accelerator]:

@@ -33,6 +33,16 @@ def _forget_host_peak() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def _graph_pools(device: torch.device) -> int:
+    """Return the bytes that CUDA graphs hold for their replays, which no statistic counts."""
+    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in segments
+        if segment["device"] == device.index and any(segment["segment_pool_id"])
+    )
+
+
 class Peak:
     """Tracks peak memory. Create it before unpacking the workload; `reset` it after the warm-up."""
 
@@ -60,6 +70,8 @@ class Peak:
             else:
                 peak = accelerator.backend.max_memory_allocated(accelerator.device)
                 peaks[accelerator.name] = peak, "allocated tensors"
+                if pooled := _graph_pools(accelerator.device):
+                    peaks[accelerator.name] = peak + pooled, "allocated tensors and CUDA graphs"
         return peaks
 
     def footprint(self) -> tuple[dict[str, float], dict[str, float]]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from stepbench import text
+from stepbench import names, text
+from stepbench.errors import StepbenchError
 from stepbench.timing import devices, flags, host
 from stepbench.timing.clock import Clock
 
@@ -51,6 +52,10 @@ def describe() -> dict[str, Any]:
     return host.describe() | {
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "devices": found,
+        "unsupported": {
+            name: [p for p in names.PRECISIONS if devices.why_unsupported(p, torch.device(name))]
+            for name in found
+        },
         "versions": versions,
         "flags": flags.read(),
     }
@@ -74,6 +79,14 @@ def matmul_rate(device: str, dtype: str, in_force: dict[str, Any]) -> float:
         if last:
             return best
         size *= 2
+
+
+def first_kernel(device: str) -> str | None:
+    """Multiply two small matrices on a GPU, or raise. Returns why Triton cannot run there."""
+    ones = torch.ones(8, 8, device=device)
+    if (total := (ones @ ones).sum().item()) != 512:
+        raise StepbenchError(f"a small matrix product gave {total}, and not 512")
+    return devices.why_no_triton(ones.device) if ones.is_cuda else None
 
 
 def cuda_trouble() -> dict[str, Any]:

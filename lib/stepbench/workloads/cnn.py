@@ -13,7 +13,7 @@ from stepbench.processes import machine
 from stepbench.timing.clock import Step
 from stepbench.timing.replicas import replicate
 from stepbench.workloads import steps, zoo
-from stepbench.workloads.precision import Precision, select
+from stepbench.workloads.precision import Precision, search_kernels, select
 
 CLASSES = 1000
 MAX_BATCH = 2**20
@@ -39,16 +39,16 @@ def build(
     batch: int = 12,
     size: int | None = None,
     device: str = "auto",
-    cudnn_benchmark: bool = True,
+    cudnn_benchmark: bool | None = None,
     input: str | Sequence[int] | None = None,
 ) -> Step:
     """Build a step that copies a batch from unpinned host memory and runs `model` on it.
 
     `mode` is `infer` for a forward pass without autograd, `fwd-bwd` to add the loss and its
     gradients, or `train` to add momentum SGD as well. The defaults are those of the published
-    benchmark.
+    benchmark, except that `cudnn_benchmark` is off on ROCm.
     """
-    torch.backends.cudnn.benchmark = cudnn_benchmark
+    search_kernels(cudnn_benchmark)
     numbers = Precision(precision, select(device))
     wrap = None if mode == "infer" else replicate
     return assemble(model, mode, numbers, (batch, *zoo.shape_of(model, size, input)), wrap)
@@ -106,7 +106,7 @@ def check(
     precision: str,
     batch: int,
     device: str,
-    cudnn_benchmark: bool,
+    cudnn_benchmark: bool | None = None,
     size: int | None = None,
     input: str | Sequence[int] | None = None,
 ) -> dict[str, Any]:
@@ -117,6 +117,8 @@ def check(
     vit = model.startswith("vit_") and model in zoo.torchvision_models()
     if vit and shape[-1] % (patch := int(model.rpartition("_")[2])):
         raise InputError(f"{model} needs a size that is a multiple of {patch}, not {shape[-1]}")
+    if cudnn_benchmark is None:
+        cudnn_benchmark = device == "cpu" or "rocm" not in machine.describe()["versions"]
     if not isinstance(cudnn_benchmark, bool):
         raise InputError(f"cudnn_benchmark must be True or False, not {cudnn_benchmark!r}")
     return {

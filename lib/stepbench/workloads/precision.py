@@ -1,5 +1,6 @@
 """Selecting a workload's device and precision, and checking that the device supports it."""
 
+import platform
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -21,7 +22,17 @@ def select(device: str) -> torch.device:
     if target.type == "cuda":
         target = torch.device("cuda", (target.index or 0) + devices.offset)
         torch.cuda.set_device(target)
+        if "microsoft" in platform.release().lower():
+            # WSL would spill into host memory, and a batch that does not fit would only get slow.
+            free, total = torch.cuda.mem_get_info(target)
+            room = free + torch.cuda.memory_reserved(target)
+            torch.cuda.set_per_process_memory_fraction(min(1.0, room / total), target)
     return target
+
+
+def search_kernels(wanted: bool | None = None) -> None:
+    """Set `cudnn.benchmark`. By default it is on, except on ROCm, where a search takes minutes."""
+    torch.backends.cudnn.benchmark = not torch.version.hip if wanted is None else wanted
 
 
 class Precision:
@@ -36,24 +47,11 @@ class Precision:
         self.compute: torch.dtype = getattr(torch, names.PRECISIONS[self.name])
         self.mixed = self.name.startswith("amp-")
         self.storage: Any = (torch.float32 if self.mixed else self.compute) if name else None
-        if obstacle := self._obstacle():
+        if obstacle := devices.why_unsupported(self.name, device):
             raise Unsupported(obstacle)
         if sets_tf32:  # torch's default has it on for convolutions, which is not fp32.
             torch.backends.cuda.matmul.allow_tf32 = self.name == "tf32"
             torch.backends.cudnn.allow_tf32 = self.name == "tf32"
-
-    def _obstacle(self) -> str | None:
-        kind = self.device.type
-        ampere = devices.from_ampere(self.device)
-        if self.name == "tf32" and not ampere:
-            return "tf32 needs an NVIDIA GPU from Ampere on"
-        if self.name == "tf32" and not devices.has_tf32(self.device):
-            return "NVIDIA_TF32_OVERRIDE=0 turns tf32 off; unset it"
-        if self.compute == torch.bfloat16 and kind == "cuda" and not (ampere or torch.version.hip):
-            return "bf16 needs an NVIDIA GPU from Ampere on; this one would only emulate it"
-        if self.name == "fp64" and kind == "mps":
-            return "MPS has no fp64"
-        return None
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.compute) if self.mixed else nullcontext()

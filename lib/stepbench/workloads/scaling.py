@@ -8,7 +8,7 @@ import torch
 from stepbench.errors import Unsupported, whole_number
 from stepbench.timing.clock import Step
 from stepbench.workloads import cnn, zoo
-from stepbench.workloads.precision import Precision, select
+from stepbench.workloads.precision import Precision, search_kernels, select
 
 
 def build(
@@ -55,7 +55,7 @@ def data_parallel(
         raise Unsupported(f"{parallel} needs {workers} CUDA devices from {device} on")
     if workers > 1 and numbers.name == "amp-bf16":
         raise Unsupported(f"{parallel}'s threads autocast to fp16 only; use --parallel ddp")
-    torch.backends.cudnn.benchmark = True
+    search_kernels()
     wrap = partial(torch.nn.DataParallel, device_ids=range(first, first + workers))
     shape = global_batch or batch * workers, *zoo.shape_of(model, size, input)
     return cnn.assemble(model, mode, numbers, shape, wrap if workers > 1 else None)

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from stepbench import phase
 from stepbench.errors import choose
 from stepbench.timing.clock import Step
-from stepbench.workloads.precision import Precision, select
+from stepbench.workloads.precision import Precision, search_kernels, select
 
 VARIANTS = ("temporaries", "in-place", "foreach", "fused")
 # One of VARIANTS, or a function (weights, gradients, momenta, lr, momentum, weight_decay) that
@@ -188,7 +188,7 @@ def whole_step(
 
     target = select(device)
     Precision("fp32", target)
-    torch.backends.cudnn.benchmark = True
+    search_kernels()
     network = torchvision.models.get_model(model).to(target)
     x, y = (
         torch.randn(batch, 3, size, size, device=target),

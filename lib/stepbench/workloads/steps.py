@@ -77,10 +77,13 @@ def make(
     infer.items = items  # type: ignore[attr-defined]
     if choose("mode", mode, names.MODES) == "infer" or optimizer is None:
         return infer
-    scaler, counters = numbers.scaler(), {"skipped_updates": 0}
+    scaler, counters = numbers.scaler(), dict[str, Any](skipped_updates=0)
 
     def note_update(*_: Any) -> None:
+        # The scaler always calls a fused optimizer, which then skips by itself, on the device.
         counters["skipped_updates"] -= 1
+        if (skipped := getattr(optimizer, "found_inf", None)) is not None:
+            counters["skipped_fused_updates"] = counters.get("skipped_fused_updates", 0) + skipped
 
     optimizer.register_step_post_hook(note_update)
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -72,6 +73,23 @@ def make_optimizer(parts: Parts, model: nn.Module) -> torch.optim.Optimizer:
     return (parts.optimizer or steps.sgd)(model.parameters())
 
 
+def _calibrate(model: nn.Module, batch: Batch) -> None:
+    """Give batch norms that were never trained the statistics of one batch.
+
+    Without them a deep model's outputs shrink to about 1e-9, which fp16 rounds to zero.
+    """
+    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    kept = [(m, m.momentum) for m in norms if m.track_running_stats]
+    if not kept or any(m.running_mean.any() or (m.running_var != 1).any() for m, _ in kept):  # type: ignore[union-attr]
+        return
+    for norm, _ in kept:
+        norm.train().momentum = 1.0
+    with torch.no_grad(), suppress(ValueError):  # One value a channel has no variance.
+        model(*batch.args, **batch.keywords)
+    for norm, momentum in kept:
+        norm.eval().momentum = momentum
+
+
 def build(
     parts: Parts,
     mode: str,
@@ -100,6 +118,8 @@ def build(
         first = _as_batch(example, parts.target)
     pinned = loads and parts.example.pin_memory and numbers.device.type == "cuda"
     resident: Batch = tree_map_only(Tensor, place, first)
+    if mode == "infer" and not live:
+        _calibrate(model, resident)
 
     def feed() -> Batch:
         if not (loads and live):

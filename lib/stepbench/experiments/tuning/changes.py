@@ -31,10 +31,13 @@ ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
 ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD"""
 FUSE_OPTIMIZER = """\
 for group in optimizer.param_groups:  # before its first step; or create it with fused=True
-    group.update(fused=True, foreach=False)"""
+    group.update(fused=True, foreach=False)
+optimizer._step_supports_amp_scaling = True  # as fused=True does, so that a scaler need not wait"""
 EXPANDABLE_SEGMENTS = """\
 # or set PYTORCH_CUDA_ALLOC_CONF to the same
-torch.cuda.memory._set_allocator_settings("expandable_segments:True")"""
+getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)(
+    "expandable_segments:True"
+)"""
 TF32 = "torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True"
 
 
@@ -86,7 +89,7 @@ def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change
         (found["images"], layout),
         (cpu and found["glibc"], Change("allocator", KEEP_FREED_MEMORY)),
         (
-            cuda and found["convolves"] and not found["benchmark"],
+            found["nvidia"] and found["convolves"] and not found["benchmark"],
             Change("cudnn.benchmark", "torch.backends.cudnn.benchmark = True"),
         ),
         (

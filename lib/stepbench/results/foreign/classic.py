@@ -99,7 +99,7 @@ def system(folder: Path, device: str) -> tuple[dict[str, Any], list[str]]:
         return value(rf"{label.replace(' ', '[ _]')}[ \t]*:[ \t]*(\S[^\r\n]*)")
 
     card = field("Device Name")
-    if card and not catalogue.same_card(card, device):
+    if card and not catalogue.is_generic(card) and not catalogue.same_card(card, device):
         return {}, [f"{IN_DOUBT}: {SYSTEM_INFO} names another card, {card}"]
     kind, release = value(r"system='([^']*)'"), value(r"release='([^']*)'") or ""
     words = [kind, release.partition("-")[0], value(r"machine='([^']*)'")]

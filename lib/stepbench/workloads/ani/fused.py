@@ -1,6 +1,5 @@
 """The fused AEV as autograd sees it: each derivative is one pass of a kernel."""
 
-import importlib.util
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepbench.errors import StepbenchError, Unsupported
+from stepbench.timing import devices
 from stepbench.workloads.ani import definition as d
 from stepbench.workloads.ani import reference
 
@@ -130,8 +130,10 @@ def kernel_for(device: torch.device, dtype: torch.dtype) -> Kernel:
         return cpu.run
     if device.type != "cuda":
         raise Unsupported(f'there is no fused AEV for {device.type}; use backend="reference"')
-    if importlib.util.find_spec("triton") is None:
-        raise Unsupported('the fused AEV needs Triton on a GPU; install it, or use "reference"')
+    if why := devices.why_no_triton(device):
+        raise Unsupported(
+            f'the fused AEV runs on a GPU through Triton, and {why}; or use "reference"'
+        )
     from stepbench.workloads.ani import gpu
 
     self_check(gpu.run, device, dtype)

@@ -9,6 +9,13 @@ from torch import Tensor
 Model = Callable[[Tensor], tuple[Tensor, Callable[[], Tensor]]]
 
 
+def least_norm(matrix: Tensor, target: Tensor) -> Tensor:
+    """The shortest x for which a wide `matrix` of full rank times x is `target`."""
+    q, r = torch.linalg.qr(matrix.T)
+    solved: Tensor = q @ torch.linalg.solve_triangular(r.T, target[:, None], upper=False)
+    return solved[:, 0]
+
+
 def damped_step(jacobian: Tensor, residuals: Tensor, damping: float) -> Tensor:
     """The x that minimises |J x + r|² + |damping x|². QR does not square J's condition."""
     if jacobian.is_mps:  # which has no lstsq
@@ -20,6 +27,8 @@ def damped_step(jacobian: Tensor, residuals: Tensor, damping: float) -> Tensor:
         residuals = torch.cat([residuals, residuals.new_zeros(columns)])
     else:
         matrix = torch.cat([jacobian, diagonal], 1)
+        if torch.version.hip and matrix.is_cuda:  # whose lstsq refuses a wide matrix
+            return least_norm(matrix, -residuals)[:columns]
     step: Tensor = torch.linalg.lstsq(matrix, -residuals[:, None], driver="gels").solution
     return step[:columns, 0]
 
