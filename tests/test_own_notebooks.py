@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import nbformat
 import papermill
@@ -10,7 +11,8 @@ from nbformat.v4 import new_code_cell, new_notebook
 
 import stepbench as sb
 from stepbench.cli import main
-from stepbench.report import parameters, studies
+from stepbench.report import guard, parameters, studies
+from stepbench.report.run import Run, executing
 
 STUDY = """
 from stepbench.report.display import say
@@ -26,7 +28,7 @@ import stepbench as sb
 from beside import build
 
 print("A warning.", file=sys.stderr)
-display(open("beside.txt").read(), torch.rand(2), object(), sb.measure(build, seconds=seconds))
+display(open(out).read(), torch.rand(2), object(), sb.measure(build, seconds=seconds))
 display(sb.compare(build, build, seconds, steps=10))
 for n in (1, 2):
     display(sb.sweep(lambda batch: lambda: n, {"batch": batch}, seconds=seconds).median_s)
@@ -111,7 +113,7 @@ def test_no_line_of_the_parameters_cell_is_silently_overridden(tmp_path):
 def built(tmp_path_factory):
     top = tmp_path_factory.mktemp("own")
     study = write(top / "work/widths.ipynb", "device = 'cpu'\nwidths = [1, 2]\nseconds = 1", STUDY)
-    plain = write(top / "work/plain.ipynb", "seconds = 5\nbatch = 3", PLAIN, "")
+    plain = write(top / "work/plain.ipynb", "seconds = 5\nbatch = 3\nout = 'beside.txt'", PLAIN, "")
     (top / "work/beside.py").write_text("def build():\n    return lambda: sum(range(99))\n")
     (top / "work/beside.txt").write_text("a file beside it")
     argv = [f"--notebook={study}", f"--notebook={plain}", "--seconds=0.05", f"--out={top / 'run'}"]
@@ -169,4 +171,35 @@ def test_an_executed_notebook_says_that_it_replays_and_refuses_other_parameters(
 def test_a_page_that_cannot_replay_is_reported(tmp_path, capsys):
     path = write(tmp_path / "clock.ipynb", "n = 1", "import time; time.time()")
     assert main(["report", f"--notebook={path}", f"--out={tmp_path / 'run'}"]) == 1
-    assert "clock is NOT VALID" in capsys.readouterr().err
+    assert "clock: This page is NOT VALID" in capsys.readouterr().err
+    assert all("NOT VALID" in page.read_text() for page in tmp_path.glob("run/*.html"))
+
+
+@pytest.fixture
+def kernel(tmp_path, monkeypatch):
+    """This process, as the kernel of a user's page in the run `tmp_path`."""
+    for name, value in {"folder": tmp_path, "key": "mine", "own": True}.items():
+        monkeypatch.setattr(executing, name, value)
+    monkeypatch.setenv("STEPBENCH_MEASURE", "1")
+
+
+def test_computed_parameters_are_held_to_the_values_that_they_had(tmp_path, kernel, monkeypatch):
+    source = "n = 2**6\nreps = 100\nif n:\n    reps = 3\nsizes = [1]\nsizes.append(2)"
+    path = write(tmp_path / "a.ipynb", source)
+    code = "\n".join(cell.source for cell in parameters.inject(path, {}, {"key": "mine"}).cells[2:])
+    exec(code, {"_guard": guard})
+    monkeypatch.delenv("STEPBENCH_MEASURE")
+    exec(code, {"_guard": guard})
+    with pytest.raises(sb.InputError, match="with n = 64, and cannot show them as n = 4096"):
+        exec(code.replace("2**6", "2**12"), {"_guard": guard})
+    monkeypatch.setenv("STEPBENCH_MEASURE", "")  # validation, perhaps on another machine
+    exec(code.replace("2**6", "2**12"), names := {"_guard": guard})
+    assert names["n"] == 64
+
+
+def test_a_copy_of_a_released_notebook_gets_its_device_and_replaces_no_page(tmp_path, kernel):
+    path = Path(__file__).with_name("frozen") / "8e71af9/notebooks/01_cnn.ipynb"
+    assert planned(path, "smoke", batch=[1, 2])["01_cnn"]["device"] != "auto"
+    Run(".").sweep("cnn cpu fp32", print, [], 1)
+    with pytest.raises(sb.InputError, match="already has a measurement named 'cnn cpu fp32'"):
+        Run(".").sweep("cnn cpu fp32", print, {}, 1)

@@ -98,3 +98,17 @@ def test_a_table_writes_units_and_hides_the_time_of_a_wrong_result(monkeypatch):
         "<b> 1,200 12.3 ms 2.00x (1.50x to 3.00x)",
         "c 3",
     ]
+
+
+def test_awkward_numbers_are_drawn_as_they_are():
+    frame = pd.DataFrame({"lr": [0.9991, 0.9992], "x": [1, 1], "y": [-1.5, 0], "name": ["a", "b"]})
+    assert len(lines(frame, x="x", y="y", hue="lr", log="y", title="").keys) == 2
+    (axes,) = dots(frame, x="y", y="name", title="").axes
+    assert (axes.get_xscale(), [line.get_xdata()[0] for line in axes.lines]) == (
+        "linear",
+        [-1.5, 0],
+    )
+    with pytest.raises(sb.InputError, match="must hold numbers"):
+        lines(frame, x="name", y="y", title="")
+    (axes,) = shares(frame.assign(step_s=10, phase_a_s=[1, None]), y="name", title="").axes
+    assert [words.get_text() for words in axes.texts] == ["90%", "✕ its phases are not known"]

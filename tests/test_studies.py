@@ -1,5 +1,6 @@
 """The studies' own cells on planted results: their arithmetic, sentences and claims."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from stepbench.report import findings, studies, words
 from stepbench.report.findings import NOT_REPRODUCED, NOT_TESTABLE, REPRODUCED
 from stepbench.report.run import Run
 from stepbench.report.study import Study
-from stepbench.results import comparison, record, store
+from stepbench.results import comparison, published_tables, record, store
 
 FROZEN = Path(__file__).with_name("frozen") / "8e71af9" / "run"
 
@@ -67,6 +68,20 @@ def test_what_is_said_of_a_precision(run, device, times, said, verdict):
     assert found.claim.verdict == verdict
 
 
+def test_the_published_titan_v_reproduces_itself_on_the_quick_profiles_models(run):
+    titan = published_tables.cards().query("mode == 'fwd-bwd' and device_name == 'TITAN V'")
+    for precision, rows in titan.groupby("precision"):
+        quick = rows[rows.model.isin(["squeezenet1_1", "densenet121", "resnet50"])]
+        light = [(case(model, precision), 0.01) for model in ("mnasnet0_5", "mobilenet_v2")]
+        theirs = [(case(row.model, precision), row.mean_s) for row in quick.itertuples()]
+        plant(run, f"cnn cuda:0 {precision}", *theirs, *light)
+    claim = run_cells("01_cnn.ipynb", run.folder, device="cuda:0", precision="fp16").finding.claim
+    assert claim.verdict == REPRODUCED
+    assert re.fullmatch(
+        r"on the 3 models that both have, training is (.*) here and \1 there", claim.why
+    )
+
+
 def test_the_cnn_finding_gives_the_extremes_and_the_split(run):
     plant(run, "cnn cuda:0 fp32", (case("vgg11"), 2), (case(), 0.1), (case("vgg19"), None))
     shown = run_cells("01_cnn.ipynb", run.folder, device="cuda:0")
@@ -101,7 +116,7 @@ def test_the_epoch_table_keeps_the_published_figures_and_scales_ours(tmp_path):
     rows = names["epoch_table"].set_index(["where", "target", "candidate"])
     assert rows.speedup["V100", "energy+force", "fused"] == approx(161.435 / 59.490)
     ours = rows.loc["here"]
-    assert ours.epoch_s.tolist() == approx((ours.step_s * 80 / 8).tolist())
+    assert ours.epoch_s.tolist() == approx((names["steps"].step_s * 80 / 8).tolist())
 
 
 def test_an_optimisers_time_adds_up_without_evaluating_and_a_restarts_does_not(run):

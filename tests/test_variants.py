@@ -34,22 +34,26 @@ def test_sgd(tmp_path):
     assert "no decay gives different results" in shown.finding.sentence
     assert "✕ different-results" in shown.figures["update"]
     assert not any(name in everything(shown) for name in ("in-place", "foreach", "fused"))
-    assert shown.finding.claim is None
+    assert "UPDATES lacks" in shown.finding.claim.why
 
 
 def test_ani(tmp_path):
     old = '"fused": partial(by_element, backend="fused"),'
     new = """"mine": lambda species, x: by_element(species, x.clone(), "reference"),
-    "stretched": lambda species, x: by_element(species, 1.1 * x, "reference"),"""
+    "stretched": lambda species, x: by_element(species, 1.0003 * x, "reference"),"""
     shown = run_cells("04_ani.ipynb", tmp_path, [(old, new)])
     assert (len(shown.figures), len(shown.tables)) == (4, 3)
     for place in (*shown.figures.values(), *shown.tables, shown.finding.sentence):
         assert "mine" in place and "stretched" in place
     assert "mine gives the same weight gradients" in shown.text
     assert "stretched gives DIFFERENT weight gradients" in shown.text
-    assert "from the baseline: stretched and stretched, inputs=." in shown.text
+    assert "from the baseline: stretched; stretched, inputs=." in shown.text
+    assert "stretched gives different results" in shown.finding.sentence
     assert "stretched (✕ different-results)" in shown.figures["batch"]
-    assert "fused" not in shown.text + shown.figures["speedups"] + shown.figures["learning"]
+    assert (
+        "fused"
+        not in shown.finding.sentence + shown.figures["speedups"] + shown.figures["learning"]
+    )
 
 
 def test_ode(tmp_path):
@@ -58,6 +62,7 @@ def test_ode(tmp_path):
         "batched": batched,
         "in chunks": lambda f, t, u: torch.vmap(f, chunk_size=4)(t, u),
         "backwards": lambda f, t, u: batched(f, t.flip(0), u),
+        "broken": lambda f, t, u: 1 / 0,
     }"""
     no_race = "for p, kind, m in entries\n", "for p, kind, m in entries[:0]\n"
     shown = run_cells("05_ode.ipynb", tmp_path, [(old, new), no_race])
@@ -65,5 +70,6 @@ def test_ode(tmp_path):
     for place in (shown.figures["batch"], checks, counts, shown.finding.sentence):
         assert "in chunks" in place and "backwards" in place
     assert "DIFFERENT results from the baseline: backwards." in shown.text
-    assert shown.names["every"]["calls of f"].tolist() == [1, 3, 1, 1]
+    assert "broken could not be measured (error)" in shown.finding.sentence
+    assert shown.names["every"]["calls of f"].dropna().tolist() == [1, 3, 1, 1]
     assert "the loop" not in everything(shown)

@@ -59,7 +59,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace) -> int:
     from stepbench.processes import preflight
-    from stepbench.report import building, studies, validation
+    from stepbench.report import building, studies
 
     options = {"models": args.model, "modes": args.mode, "batch": args.batch, "size": args.size}
     options |= {"seconds": args.seconds, "timeout": args.timeout, "mnist": args.mnist}
@@ -75,8 +75,7 @@ def _report(args: argparse.Namespace) -> int:
         preflight.require_gpu(named=False)
     preflight.launch(used)
     out = args.out or Path("reports", f"local-{args.profile or 'quick'}")
-    failures = building.report(out, pages, fresh=args.fresh)
-    return _finish(out, failures + validation.unrepeatable(out, pages))
+    return _finish(out, building.report(out, pages, fresh=args.fresh))
 
 
 def _render(args: argparse.Namespace) -> int:

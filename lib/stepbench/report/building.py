@@ -17,7 +17,6 @@ from stepbench.report.studies import Page
 from stepbench.results import frame, record, store
 
 INDEX, DEVICES = "index", "side_by_side"  # the pages that no study makes
-SOURCES = "notebooks"  # the folder for copies of a user's notebooks
 # What sweeps and notebooks in JupyterLab leave in a folder.
 STORED = (*record.KINDS, "plans", findings.FOLDER)
 
@@ -71,7 +70,7 @@ def _claim(folder: Path, hardware: list[str], fresh: bool) -> list[Page]:
 
 def _source(folder: Path, page: Page) -> Path:
     if page.notebook:
-        return folder / SOURCES / f"{record.slug(page.study)}.ipynb"
+        return folder / guard.SOURCES / f"{record.slug(page.study)}.ipynb"
     if page.study not in (shipped := studies.shipped()):
         raise InputError(f"{folder} holds the study {page.study!r}; upgrade stepbench to render it")
     return shipped[page.study].path
@@ -79,11 +78,36 @@ def _source(folder: Path, page: Page) -> Path:
 
 def _execute(folder: Path, page: Page, measure: bool, fresh: bool = False) -> Any:
     source = _source(folder, page)
-    known = parameters.read(source).defaults
-    given = {name: value for name, value in page.parameters.items() if measure or name in known}
-    given |= {name: value for name, value in (("out", "."), ("fresh", fresh)) if name in known}
+    declared = parameters.read(source)
+    given = {n: value for n, value in page.parameters.items() if measure or n in declared.defaults}
+    # In a notebook that knows nothing of runs, these two names have their own meaning.
+    ours = {"out": ".", "fresh": fresh} if declared.uses_run else {"fresh": True} if fresh else {}
+    given |= {name: value for name, value in ours.items() if name in declared.defaults}
     begin = {"key": page.key} | ({"home": page.home} if page.notebook else {})
-    return execution.execute(source, given, folder, measure, begin)
+    notebook = execution.execute(source, given, folder, measure, begin)
+    if page.notebook and not _replays(notebook, folder):
+        notebook.metadata["stepbench"]["invalid"] = True
+        notebook.cells.insert(
+            0, nbformat.v4.new_markdown_cell(f"**{findings.INVALID}**", id="invalid")
+        )
+    return notebook
+
+
+def _replays(notebook: Any, folder: Path) -> bool:
+    store.write(trial := folder / "being.validated.ipynb", nbformat.writes(notebook))
+    try:
+        differing, said = execution.replay([trial])
+    finally:
+        trial.unlink()
+    if differing != []:
+        print(said, file=sys.stderr)
+    return differing == []
+
+
+def _faults(folder: Path, pages: list[Page]) -> list[str]:
+    invalid = (each for each in findings.gather(folder) if each.sentence == findings.INVALID)
+    failed = [f"{page.title} failed: {page.failure}" for page in pages if page.failure]
+    return failed + [f"{each.title}: {each.sentence}" for each in invalid]
 
 
 def report(folder: Path, pages: list[Page], fresh: bool = False) -> list[str]:
@@ -123,7 +147,7 @@ def report(folder: Path, pages: list[Page], fresh: bool = False) -> list[str]:
             if not all(each.is_current(Run(folder)) for each in stated):
                 notebooks[page.name] = _execute(folder, page, False, fresh)
         _publish(folder, pages, notebooks)
-    return [f"{page.title} failed: {page.failure}" for page in pages if page.failure]
+    return _faults(folder, pages)
 
 
 def render(folder: Path) -> list[str]:

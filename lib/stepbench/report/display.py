@@ -11,6 +11,7 @@ from urllib.parse import quote
 import pandas as pd
 from IPython.display import display
 from matplotlib.figure import Figure
+from pandas.api.types import is_numeric_dtype
 from PIL import Image
 
 from stepbench import text
@@ -76,6 +77,8 @@ def table(
     """
     if cells.empty:
         return
+    if columns is None and (any(cells.index.names) or not is_numeric_dtype(cells.index)):
+        cells = cells.reset_index(allow_duplicates=True)
     wanted = list(cells.columns if columns is None else columns)
     titles = columns if isinstance(columns, Mapping) else {}
     shown = [name for name in wanted if name in cells]

@@ -1,13 +1,16 @@
-"""Executing one notebook with papermill, in this very environment."""
+"""Executing a notebook with papermill, and replaying it with nbval, in this very environment."""
 
 import json
 import logging
 import os
+import re
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -133,3 +136,26 @@ def execute(
             raise NotebookFailed("it stopped before its last cell")
     _tidy(notebook)
     return nbformat.from_dict(notebook)
+
+
+def replay(notebooks: list[Path]) -> tuple[list[str] | None, str]:
+    """The notebooks whose outputs differ now, or None if one fails to run; and nbval's words."""
+    import_module("matplotlib.font_manager")  # Its first import can print, which would fail a cell.
+    options = ["--nbval", f"--nbval-kernel-name={KERNEL}", "-q", "-p", "no:cacheprovider"]
+    options += [f"--nbval-cell-timeout={REPLAY_CELL_TIMEOUT}", "--noconftest"]
+    options += ["-c", os.devnull, "--rootdir=.", "--disable-warnings", "-rf"]
+    with kernel_environment(measure=False) as variables:
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", "pytest", *options, *(path.name for path in notebooks)],
+            cwd=notebooks[0].parent,
+            env=os.environ | variables | {"PYTEST_ADDOPTS": ""},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    said = done.stdout + done.stderr
+    differing = sorted(set(re.findall(r"^FAILED (.+?)\.ipynb::", said, re.MULTILINE)))
+    broken = done.returncode and (
+        not differing or re.search("Cell execution caused|Timeout of", said)
+    )
+    return None if broken else differing, "\n".join(line[:200] for line in said.splitlines()[:60])

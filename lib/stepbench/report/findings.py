@@ -1,10 +1,10 @@
 """What each page concludes, and how the summary gathers it."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import nbformat
 import pandas as pd
 
 from stepbench import text
@@ -15,6 +15,10 @@ from stepbench.results import record
 REPRODUCED, NOT_REPRODUCED, NOT_TESTABLE = "reproduced", "not reproduced", "not testable here"
 MIME = "application/vnd.stepbench.finding+json"  # under which a page's last output holds it
 FOLDER = "findings"  # where a notebook that runs in JupyterLab leaves it
+INVALID = (
+    "This page is NOT VALID, as its outputs differ when it is replayed. Get every time through "
+    "stepbench, and show nothing else that changes between runs."
+)
 
 
 class Claim(NamedTuple):
@@ -40,7 +44,7 @@ def by_gain(claim: str, gain: float, rows: pd.DataFrame, what: str, gpus: bool =
         return Claim(claim, gpus=gpus)
     row = list(rows.itertuples())[-1]
     why, needed = f"{what} {words.effect(row)}", 1 + (gain - 1) / 2
-    if row.status != "ok":
+    if row.status == "different-results":
         return Claim(claim, NOT_REPRODUCED, why, "", gpus)
     if pd.isna(row.same_results):
         return Claim(claim, NOT_TESTABLE, why, "", gpus)
@@ -81,9 +85,9 @@ class Finding:
 
 def of(notebook: Any) -> list[Finding]:
     """Return the findings that an executed notebook states."""
-    outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+    outputs = (output for cell in notebook["cells"] for output in cell.get("outputs", ()))
     return [
-        Finding(**output.data[MIME], picture=output.metadata.get("picture"))
+        Finding(**output["data"][MIME], picture=output["metadata"].get("picture"))
         for output in outputs
         if MIME in output.get("data", {})
     ]
@@ -92,7 +96,7 @@ def of(notebook: Any) -> list[Finding]:
 def gather(folder: Path) -> list[Finding]:
     """Return the findings of a run's pages, and of the notebooks that ran into it in JupyterLab.
 
-    A page that states none, such as a user's plain notebook, is listed with its title alone.
+    A page that states none, such as a user's plain notebook, is listed all the same.
     """
     found: dict[tuple[str, int], Finding] = {}
     manifest = folder / MANIFEST
@@ -101,8 +105,13 @@ def gather(folder: Path) -> list[Finding]:
             path = folder / f"{record.slug(page['name'])}.ipynb"
             if page.get("failure") or not path.exists():
                 continue
-            plain = [Finding(page["name"], "")] if page.get("notebook") else []
-            for number, each in enumerate(of(nbformat.read(path, as_version=4)) or plain):
+            notebook = json.loads(path.read_bytes())
+            stated = of(notebook)
+            if notebook["metadata"].get("stepbench", {}).get("invalid"):
+                stated = [Finding(page["name"], "", sentence=INVALID)]
+            elif page.get("notebook") and not stated:
+                stated = [Finding(page["name"], "", sentence="Its page has what it found.")]
+            for number, each in enumerate(stated):
                 each.page, each.title = path.stem, page["title"]
                 found[each.key, number] = each
         for path in sorted(folder.glob(f"{FOLDER}/*.json")):

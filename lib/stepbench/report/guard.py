@@ -1,19 +1,22 @@
 """The two cells that a report adds to a notebook, so that its executed copy replays honestly."""
 
+import ast
 import os
 import random
 import re
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from stepbench import places
+from stepbench import places, text
 from stepbench.errors import InputError
 from stepbench.report.run import MANIFEST, MEASURE, Run, executing
 from stepbench.results import record, store
 
+SOURCES = "notebooks"  # a run's folder for its users' notebooks and their computed parameters
 REMEDY = "to measure, edit and run its source notebook (`stepbench notebooks` copies ours)"
 
 
@@ -69,15 +72,33 @@ def _steady() -> None:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
 
 
-def expect(namespace: dict[str, Any], parameters: Mapping[str, Any]) -> None:
-    """Refuse to replay under other parameters than those that the run was measured with."""
-    for name, value in parameters.items():
-        if name == "out" and namespace.get(name) == str(executing.folder):
+def _written(value: Any) -> str:
+    """Write a value without what differs between processes or names this machine."""
+    written = repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
+    return text.anonymous(re.sub(r" at 0x[0-9a-f]+", "", written))[:10_000]
+
+
+def expect(
+    namespace: dict[str, Any], plain: Mapping[str, Any], computed: Sequence[str] = ()
+) -> None:
+    """Refuse to replay under other parameters than those that the run was measured with.
+
+    The values of the `computed` ones are known only once the notebook runs, so they are stored.
+    """
+    assert executing.folder
+    path = executing.folder / SOURCES / f"{record.slug(executing.key)}.json"
+    now = {name: _written(namespace.get(name)) for name in (*plain, *computed)}
+    if os.environ.get(MEASURE) and computed:
+        store.write_json(path, {"computed": {name: now[name] for name in computed}})
+    then = record.read_json(path)["computed"] if computed and path.exists() else {}
+    for name, value in (then | {n: _written(v) for n, v in plain.items()}).items():
+        if os.environ.get(MEASURE) or now.get(name) == value:
             continue
-        if not os.environ.get(MEASURE) and namespace.get(name) != value:
-            raise InputError(
-                f"this notebook replays results that were measured with {name} = {value!r}, and "
-                f"cannot show them as {name} = {namespace.get(name)!r}; {REMEDY}"
-            )
-    if executing.own and "out" in parameters:  # Its working folder is its source's.
-        namespace["out"] = str(executing.folder)
+        if name in then and MEASURE in os.environ:  # It may depend on the machine that validates.
+            with suppress(ValueError, SyntaxError):
+                namespace[name] = ast.literal_eval(value)
+            continue
+        raise InputError(
+            f"this notebook replays results that were measured with {name} = {value:.200}, and "
+            f"cannot show them as {name} = {now.get(name)!s:.200}; {REMEDY}"
+        )

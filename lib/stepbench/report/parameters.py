@@ -2,7 +2,8 @@
 
 import ast
 import os
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,9 +12,8 @@ import nbformat
 from IPython.core.inputtransformer2 import TransformerManager
 from nbformat.v4 import new_code_cell, new_markdown_cell
 
-from stepbench import names, text
+from stepbench import text
 from stepbench.errors import InputError, choose
-from stepbench.results import record
 
 MAX_BYTES = 256 * 2**20
 COMPUTED = ...  # stands for a default that is not a plain value
@@ -30,14 +30,7 @@ class Declaration(NamedTuple):
     path: Path
     defaults: dict[str, Any]
     study: dict[str, Any]
-
-
-def key_of(study: str, varied: Iterable[tuple[str, Any]]) -> str:
-    """Return the words that start the names of a page's parts, such as "cnn cpu fp32"."""
-    values = (
-        names.precision(v) if n == "precision" and v in names.ALIASES else v for n, v in varied
-    )
-    return " ".join([record.slug(study).replace("-", "_"), *map(str, map(record.plain, values))])
+    uses_run: bool
 
 
 def shareable(value: Any) -> Any:
@@ -90,6 +83,11 @@ def _assignments(cell: Any) -> list[tuple[str, Any]]:
     ]
 
 
+def _names(cell: Any, use: type[ast.expr_context]) -> list[str]:
+    nodes = ast.walk(_parse(cell))
+    return [node.id for node in nodes if isinstance(node, ast.Name) and type(node.ctx) is use]
+
+
 def _study(notebook: Any, path: Path) -> dict[str, Any]:
     code = (cell for cell in notebook.cells if cell.cell_type == "code" and "Study" in cell.source)
     for node in (node for cell in code for node in ast.walk(_parse(cell))):
@@ -121,7 +119,8 @@ def read(path: Path) -> Declaration:
     study = _study(notebook, path)
     for name in study.get("varies", ()):
         choose(f"parameter of {path.name}", name, defaults)
-    return Declaration(path, defaults, study)
+    uses_run = any("stepbench.report" in c.source for c in notebook.cells if c.cell_type == "code")
+    return Declaration(path, defaults, study, uses_run)
 
 
 def _set(cell: Any, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,9 +129,7 @@ def _set(cell: Any, values: Mapping[str, Any]) -> dict[str, Any]:
     One that the cell goes on to use is rewritten in its place. Returns the values left to inject.
     """
     lines, left = cell.source.split("\n"), dict(values)
-    used = {
-        n.id for n in ast.walk(_parse(cell)) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load
-    }
+    used = _names(cell, ast.Load)
     for name, statement in reversed(_assignments(cell)):
         first, last = statement.lineno - 1, statement.end_lineno
         own = "\n".join(lines[first:last])
@@ -166,11 +163,20 @@ def inject(path: Path, values: Mapping[str, Any], page: Mapping[str, Any] | None
     def code(tag: str, *lines: str) -> Any:
         return new_code_cell("\n".join(lines), metadata={"tags": [tag]})
 
-    assigned = (f"{name} = {value!r}" for name, value in _set(cell, values).items())
+    stored = Counter(_names(cell, ast.Store))
+    plain = {n: v for n, v in defaults.items() if v is not COMPUTED and stored[n] == 1}
+    plain = {
+        n: v
+        for n, v in plain.items()
+        if n not in _names(cell, ast.Load) or not isinstance(v, list | dict | set)
+    }
+    left = _set(cell, values)
+    plain |= {n: v for n, v in values.items() if n in left or n in plain}
+    assigned = (f"{name} = {value!r}" for name, value in left.items())
     added = [code("injected-parameters", "# Parameters", *assigned)]
     if page is not None:
-        fixed = {n: v for n, v in {**defaults, **values}.items() if v is not COMPUTED}
-        added.append(code("guard", f"_guard.expect(globals(), {fixed!r})"))
+        computed = [name for name in stored if name not in plain]
+        added.append(code("guard", f"_guard.expect(globals(), {plain!r}, {computed!r})"))
         begin = ", ".join(f"{name}={value!r}" for name, value in page.items())
         notebook.cells[:0] = [
             new_markdown_cell(NOTICE, metadata={"tags": ["lab-only"]}),

@@ -16,7 +16,7 @@ from matplotlib.patches import Patch
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 
-from stepbench.errors import choose
+from stepbench.errors import InputError, choose
 from stepbench.report import quantities
 from stepbench.report.canvas import BLUE, COLOURS, Plot, canvas, colours
 from stepbench.results.frame import phases_of
@@ -42,6 +42,17 @@ def _tidy(frame: pd.DataFrame, value: Columns, **roles: Columns) -> pd.DataFrame
         choose("column", name, map(str, frame.columns))
     rows = {role: quantities.labels(frame, _names(columns)) for role, columns in roles.items()}
     return pd.DataFrame(rows | {"status": quantities.statuses(frame)})
+
+
+def _is_log(frame: pd.DataFrame, column: str, wanted: bool) -> bool:
+    """Whether a column gets the log axis that is wanted, which cannot show every number."""
+    try:
+        values = frame[column].astype(float)
+    except (TypeError, ValueError):
+        raise InputError(
+            f"the column {column!r} must hold numbers; to name rows by it, give it as dots' y"
+        ) from None
+    return wanted and not (values[quantities.statuses(frame) == "ok"] <= 0).any()
 
 
 def _scaled(frame: pd.DataFrame, column: str, log: bool) -> tuple[pd.DataFrame, float, str]:
@@ -99,13 +110,14 @@ def dots(
         panel: What divides the rows into panels.
         band: What groups lines on one background. By default it is `y`.
         axis: The title of the x axis, in place of the column's name and unit.
-        log: Whether the x axis is logarithmic.
+        log: Whether the x axis is logarithmic, as long as every value is above 0.
         reference: A value to mark with a line, such as a speed-up of 1.
         overlay: Whether the hues share a line, with a legend in place of the labels.
     """
     if (frame := frame.reset_index(drop=True)).empty:
         return None
     rows = _tidy(frame, x, name=y, hue=hue, panel=panel, band=band or y)
+    log = _is_log(frame, x, log)
     values, size, words = _scaled(frame, x, log)
     rows = rows.join(values).assign(doubt=_doubts(frame), lane="" if overlay else rows.hue)
     # Rows that nothing tells apart each get a line, so that none hides another.
@@ -181,7 +193,7 @@ def lines(
         hue: What divides the rows into series, each with a colour and a place in the legend.
         panel: What divides the rows into panels.
         each: What divides a series into lines of one colour, such as a seed.
-        log: The columns whose axes are logarithmic.
+        log: The columns whose axes are logarithmic, as long as every value is above 0.
         reference: A value of `y` to mark with a dashed line.
         ring: A column of booleans that marks the points to ring.
         join: Whether lines join the points.
@@ -189,6 +201,7 @@ def lines(
     if (frame := frame.reset_index(drop=True)).empty:
         return None
     rows, log = _tidy(frame, [x, *_names(y)], hue=hue, panel=panel, each=each), _names(log)
+    log = [name for name in (x, *_names(y)) if _is_log(frame, name, name in log)]
     across, _, x_title = _scaled(frame.assign(status="ok"), x, x in log)
     rows = rows.assign(x=across.value, ring=frame[ring] if ring else False)
     colour = colours(rows.hue)
@@ -248,7 +261,7 @@ def shares(frame: pd.DataFrame, y: Columns, *, title: str, panel: Columns = None
         shares(cases, y="model", panel="mode", title="Where the step goes")
 
     Args:
-        frame: One row a bar.
+        frame: One row a bar. Whatever its phases leave of `step_s` counts as `other`.
         y: What names a row down the side.
         title: What is compared.
         panel: What divides the rows into panels.
@@ -256,6 +269,11 @@ def shares(frame: pd.DataFrame, y: Columns, *, title: str, panel: Columns = None
     if (frame := frame.reset_index(drop=True)).empty:
         return None
     rows, seconds = _tidy(frame, None, name=y, panel=panel), phases_of(frame).astype(float)
+    known = (seconds.sum(axis=1) > 0) & ~(seconds < 0).any(axis=1)
+    rows["status"] = rows.status.mask((rows.status == "ok") & ~known, "its phases are not known")
+    rest = frame.reindex(columns=["step_s"]).step_s - seconds.sum(axis=1)
+    if (rest := rest.where(rest > 0.001 * seconds.sum(axis=1), 0)).any():
+        seconds["other"] = seconds.reindex(columns=["other"]).other.fillna(0) + rest
     order = {name: n for n, name in enumerate(COLOURS)}
     seconds = seconds[sorted(seconds, key=lambda name: order.get(name, order["other"] - 0.5))]
     percent = 100 * seconds.div(seconds.sum(axis=1), axis=0).fillna(0)

@@ -49,11 +49,9 @@ class _Call:
         with tempfile.TemporaryDirectory() as scratch:
             out = Path(call.arguments.get("out") or scratch).expanduser().absolute()
             call.arguments["out"] = out
-            if direct := out.resolve() == self.run.folder.resolve():
-                call.arguments["label"] = self.part
             cases = function(*call.args, **call.kwargs)
-            prefix = "" if direct else f"{record.slug(self.part)}-"
-            for file in () if direct else cases.file.dropna():
+            prefix = f"{record.slug(self.part)}-"
+            for file in cases.file.dropna():
                 content = (out / "results" / file).read_bytes()
                 store.write(self.run.folder / "results" / f"{prefix}{file}", content)
         files = zip(prefix + cases.file, cases.reused, strict=True)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from stepbench import text
-from stepbench.errors import StepbenchError
+from stepbench import names, text
+from stepbench.errors import InputError, StepbenchError
 from stepbench.experiments import comparing, series, storage, sweeping
 from stepbench.experiments.measuring import Build
 from stepbench.processes import machine
@@ -35,6 +35,12 @@ class Executing:
 executing = Executing()
 
 
+def key_of(study: str, varied: Iterable[tuple[str, Any]]) -> str:
+    """Return the words that start the names of a page's parts, such as "cnn cpu fp32"."""
+    values = (names.ALIASES.get(v, v) if name == "precision" else v for name, v in varied)
+    return " ".join([record.slug(study).replace("-", "_"), *map(str, map(record.plain, values))])
+
+
 class Entry(NamedTuple):
     """One stored record that a part of a notebook asked for."""
 
@@ -53,6 +59,8 @@ class Run:
     """
 
     def __init__(self, out: str | os.PathLike[str], fresh: bool = False) -> None:
+        # A user's page runs beside its source, and a report gives it "." for the run.
+        out = executing.folder if executing.folder and out == "." else out
         self.folder, self.fresh = Path(out).expanduser().absolute(), fresh
         here = (executing.folder or Path.cwd()).resolve()
         inside = self.folder.resolve() == here and (self.folder / MANIFEST).exists()
@@ -74,6 +82,7 @@ class Run:
         shared: bool = True,
     ) -> pd.DataFrame:
         """`sb.sweep` into this run. Parts share the cases of one workload, unless told not to."""
+        self._claim(part)
         if not self.replay and grid == []:
             self.note(part, "results", [])
         elif not self.replay:
@@ -81,7 +90,7 @@ class Run:
                 *(build, grid, self.folder, seconds, timeout),
                 fresh=self.fresh,
                 progress=part,
-                label="" if shared else part,
+                label="" if shared and not executing.own else part,
             )
             self.note(part, "results", zip(cases.file, cases.reused, strict=True))
         return self._table(self._part(part))
@@ -95,6 +104,7 @@ class Run:
         check: bool | Collection[str] = True,
     ) -> Comparisons | None:
         """`sb.compare` of the first side with the others. None if it failed; `status` says why."""
+        self._claim(part)
         if not self.replay:
             path = storage.path_for(self.folder, "comparisons", part)
             kept = comparing.obtain(
@@ -110,6 +120,7 @@ class Run:
 
         `wait=False` leaves the device unsynchronised, which gives wrong times on purpose.
         """
+        self._claim(part)
         if not self.replay:
             path = storage.path_for(self.folder, "series", part)
             kept = series.obtain(
@@ -125,11 +136,11 @@ class Run:
         self.follow(part, lambda: function, 1, timeout)
         return self.values(part)
 
-    def forget(self, prefix: str) -> None:
+    def forget(self, prefix: str, exactly: bool = False) -> None:
         """Drop the requests whose part starts with these words. Their records stay, for reuse."""
         store.refuse_committed(self.folder)
-        for plan in self._plans(prefix):
-            plan.unlink()
+        for plan in [self._plan(prefix)] if exactly else self._plans(prefix):
+            plan.unlink(missing_ok=True)
 
     # Reading what was asked for
 
@@ -163,6 +174,11 @@ class Run:
             for step in kept["steps"]
         )
 
+    def outcome(self, part: str) -> tuple[str, str]:
+        """A part's status, and the reason if it failed."""
+        kept = self._kept(part)
+        return kept["status"], kept.get("reason") or ""
+
     def status(self, *parts: str) -> str:
         """What a reader must know of these parts: that they failed, or were reused."""
         notes = []
@@ -179,8 +195,8 @@ class Run:
 
     def overview(self) -> pd.DataFrame:
         """A row for each record of any kind: its part, status, reason, date and reuse."""
-        names = ["part", "kind", "status", "reason", "measured_at", "reused"]
-        return pd.DataFrame([self._read(e) | e._asdict() for e in self.entries()], columns=names)
+        columns = ["part", "kind", "status", "reason", "measured_at", "reused"]
+        return pd.DataFrame([self._read(e) | e._asdict() for e in self.entries()], columns=columns)
 
     def environments(self) -> list[dict[str, Any]]:
         """The distinct machines and settings that the results were measured under."""
@@ -210,6 +226,14 @@ class Run:
     def damage(self) -> list[str]:
         """A line for each record that was asked for and cannot be read."""
         return [each["reason"] for each in map(self._read, self.entries()) if each.get("damaged")]
+
+    def _claim(self, part: str) -> None:
+        """In a report, no measurement may take the place of one that a page shows."""
+        if executing.folder and not self.replay and self._plan(part, writing=True).exists():
+            raise InputError(
+                f"this report already has a measurement named {part!r}; give each a name of its "
+                "own, or leave out the study that this notebook is a copy of"
+            )
 
     def _plans(self, prefix: str | None) -> list[Path]:
         start = f"{record.slug(prefix)}-" if prefix else ""

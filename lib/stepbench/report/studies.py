@@ -12,7 +12,8 @@ from stepbench import names, places
 from stepbench.errors import InputError, choose, duration
 from stepbench.processes import machine, worker
 from stepbench.report import parameters
-from stepbench.report.parameters import COMPUTED, Declaration, key_of
+from stepbench.report.parameters import COMPUTED, Declaration
+from stepbench.report.run import key_of
 from stepbench.results.record import plain, slug
 
 SUMMARY, JOINED = "summary.ipynb", "side_by_side.ipynb"
@@ -116,14 +117,14 @@ def _settings(
     choices: dict[str, list[Any]] = {name: [defaults[name]] for name in varies}
     if defaults.get("profile") in names.PROFILES:
         fixed["profile"] = profile or defaults["profile"]
-    if notebook.study and isinstance(defaults.get("devices"), list):
+    if isinstance(defaults.get("devices"), list) and notebook.uses_run:
         fixed["devices"] = list(map(machine.device, defaults["devices"]))
-    if notebook.study and isinstance(defaults.get("device"), str):
+    if isinstance(defaults.get("device"), str) and notebook.uses_run:
         choices["device"] = [defaults["device"]]
     for option, value in options.items():
         default = defaults[name := _parameter(option, notebook) or option]
         takes_list = isinstance(default, list | tuple) or (
-            default in (None, COMPUTED) and (name in PLURAL or bool(notebook.study))
+            default in (None, COMPUTED) and (name in PLURAL or notebook.uses_run)
         )
         if isinstance(value, list) and (name in varies or not takes_list):
             choices[name] = value

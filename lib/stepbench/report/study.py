@@ -9,13 +9,12 @@ from IPython.display import display
 from matplotlib.figure import Figure
 
 from stepbench import names, text
-from stepbench.errors import InputError, choose
+from stepbench.errors import choose
 from stepbench.experiments.measuring import Build
 from stepbench.experiments.sweeping import Grid
 from stepbench.report import findings, tables
 from stepbench.report.display import bullets, picture, say, table, verdict
-from stepbench.report.parameters import key_of
-from stepbench.report.run import Run, executing
+from stepbench.report.run import Run, executing, key_of
 from stepbench.report.words import differing
 from stepbench.results import frame, record, store
 from stepbench.results.comparison import Comparisons
@@ -68,8 +67,8 @@ class Study:
         self.key = executing.key or key_of(name, zip(varies, values, strict=True))
         self.name, _, varied = self.key.partition(" ")
         self.title = f"{title or name}: {varied}" if varied else title or name
-        self._reads, self._asked = [self.key], set[str]()
-        self._followed: dict[str, list[str]] = {}
+        self._reads = [self.key]
+        self._parts: dict[str, list[str]] = {}
         self._stated = self.run.folder / findings.FOLDER / f"{record.slug(self.key)}.json"
         if not self.replay:
             self.run.forget(self.key)
@@ -94,11 +93,12 @@ class Study:
         return self.pick(quick, smoke=min(quick, SMOKE_SECONDS), full=longer * quick)
 
     def _part(self, *words: object) -> str:
-        part = " ".join(filter(None, (self.key, *map(str, words))))
-        if executing.folder and part in self._asked:
-            raise InputError(f"two measurements are named {part!r}; give each a name of its own")
-        self._asked.add(part)
-        return part
+        return " ".join(filter(None, (self.key, *map(str, words))))
+
+    def _forget(self, name: str) -> None:
+        """In JupyterLab a cell may run again, with other variants."""
+        for part in () if executing.folder else self._parts.pop(name, ()):
+            self.run.forget(part, exactly=True)
 
     def _say_status(self, *parts: str) -> None:
         said: dict[str, list[str]] = {}
@@ -114,7 +114,7 @@ class Study:
         `seconds` is the quick profile's budget for each case. `full` takes five times as long.
         """
         module = getattr(getattr(build, "func", build), "__module__", None) or ""
-        shared = not executing.own and module.startswith("stepbench.workloads.")
+        shared = module.startswith("stepbench.workloads.")
         budget = self._budget(seconds, 5)
         cases = self.run.sweep(self._part(name), build, grid, budget, self.timeout, shared)
         if len(cases) and not quiet:
@@ -133,17 +133,30 @@ class Study:
     ) -> Comparisons:
         """Return `sb.compare` of the first of `sides` with the others, or say why there is none.
 
-        Every side is checked, except those named in `unchecked`. `seconds` is the quick profile's
+        Every side is checked, except those named in `unchecked`. A candidate that fails is a row
+        with its status, and the others are compared without it. `seconds` is the quick profile's
         budget, and `full` takes ten times as long.
         """
-        if len(sides) < 2 and not self.replay:
-            self.run.forget(self._part(name))
-        if len(sides) < 2:
-            return Comparisons({})
-        part, checked = self._part(name), [s for s in list(sides)[1:] if s not in unchecked]
-        results = self.run.compare(part, sides, self._budget(seconds, 10), self.timeout, checked)
-        self._say_status(part)
-        return results or Comparisons({})
+        left, failed, results = dict(sides), dict[str, str](), None
+        if not self.replay:
+            self._forget(name)
+        while len(left) > 1 and results is None:
+            part = self._part(name, *(f"without {side}" for side in failed))
+            self._parts.setdefault(name, []).append(part)
+            checked = [side for side in list(left)[1:] if side not in unchecked]
+            results = self.run.compare(part, left, self._budget(seconds, 10), self.timeout, checked)
+            self._say_status(part)
+            status, reason = self.run.outcome(part)
+            blamed = [side for side in list(left)[1:] if reason.startswith(f"{side}: ")]
+            if not blamed:
+                break
+            failed[side := max(blamed, key=len)] = status
+            del left[side]
+        if len(left) < 2:
+            say(f"{name}: there is no second variant to compare with.")
+        results = results or Comparisons({})
+        results.failed = failed
+        return results
 
     def follow(
         self,
@@ -161,10 +174,9 @@ class Study:
         """
         keys = {key: key if isinstance(key, tuple) else (key,) for key in builds}
         parts = {key: self._part(name, *words) for key, words in keys.items()}
-        if not self.replay:  # The cell may have run before, with other workloads.
-            for part in set(self._followed.get(name, ())) - set(parts.values()):
-                self.run.forget(part)
-        self._followed[name], found = list(parts.values()), []
+        if not self.replay:
+            self._forget(name)
+        self._parts[name], found = list(parts.values()), []
         for key, build in builds.items():
             count = steps[key] if isinstance(steps, Mapping) else steps
             rows = self.run.follow(parts[key], build, count, self.timeout, wait)
@@ -219,7 +231,11 @@ class Study:
             claim = claim._replace(verdict=findings.NOT_TESTABLE, why=why)
         stated = findings.Finding(
             *(self.key, self.title, self.device, finding or "Not measured in this run."),
-            *([sentence for sentence in more if sentence], claim, dict(terms or {})),
+            *(
+                [sentence for sentence in more if sentence and sentence != finding],
+                claim,
+                dict(terms or {}),
+            ),
             *(self._reads, self.run.checksum_under(self._reads), figure_name or self.name),
         )
         bullets([stated.sentence, *stated.more])

@@ -1,10 +1,6 @@
 """`validate`: replay a run's executed notebooks under nbval, with nothing sanitised."""
 
-import os
-import re
-import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import nbformat
@@ -47,32 +43,9 @@ def _unaltered(folder: Path) -> bool:
     return all(run.checksum() in shown for run in Run(folder).members().values() or [Run(folder)])
 
 
-def _replay(notebooks: list[Path]) -> tuple[list[str] | None, str]:
-    """The notebooks whose outputs differ now, or None if one fails to run; and nbval's words."""
-    import_module("matplotlib.font_manager")  # Its first import can print, which would fail a cell.
-    options = ["--nbval", f"--nbval-kernel-name={execution.KERNEL}", "-q", "-p", "no:cacheprovider"]
-    options += [f"--nbval-cell-timeout={execution.REPLAY_CELL_TIMEOUT}", "--noconftest"]
-    options += ["-c", os.devnull, "--rootdir=.", "--disable-warnings", "-rf"]
-    with execution.kernel_environment(measure=False) as variables:
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", "pytest", *options, *(path.name for path in notebooks)],
-            cwd=notebooks[0].parent,
-            env=os.environ | variables | {"PYTEST_ADDOPTS": ""},
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-    said = done.stdout + done.stderr
-    differing = sorted(set(re.findall(r"^FAILED (.+?)\.ipynb::", said, re.MULTILINE)))
-    broken = done.returncode and (
-        not differing or re.search("Cell execution caused|Timeout of", said)
-    )
-    return None if broken else differing, "\n".join(line[:200] for line in said.splitlines()[:60])
-
-
 def _judge(folder: Path, notebooks: list[Path]) -> list[str]:
     """The faults in a replay. An earlier release's page may differ, if its records do not."""
-    differing, said = _replay(notebooks)
+    differing, said = execution.replay(notebooks)
     if differing == []:
         return []
     if (
@@ -97,22 +70,6 @@ def _skipped(folder: Path, page: Page) -> str | None:
     if page.optional and not page.failure and not any(folder.glob(f"{page.name}.*")):
         return page.obstacle or f"{page.title}: skipped in this run; `make render` adds it now"
     return page.obstacle
-
-
-def unrepeatable(folder: Path, pages: list[Page]) -> list[str]:
-    """Return a line for each page of a user's notebook that does not replay as it was shown."""
-    lines = []
-    for page in (page for page in pages if page.notebook and not page.failure):
-        path = folder / f"{page.name}.ipynb"
-        if faults := _faults(folder, [path]):
-            lines += faults
-        elif (replayed := _replay([path]))[0] != []:
-            print(replayed[1], file=sys.stderr)
-            lines.append(
-                f"{page.title} is NOT VALID, as its outputs differ when it is replayed. Get every "
-                "time through stepbench, and show nothing else that changes between runs"
-            )
-    return lines
 
 
 def validate(path: Path) -> bool:

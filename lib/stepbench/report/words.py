@@ -23,8 +23,10 @@ def change(speedup: float) -> str:
 
 def effect(row: Any) -> str:
     """Say what a row of `to_frame()` found, after its name: "is 9% faster (1% to 16%)"."""
-    if row.status != "ok":
+    if row.status == "different-results":
         return "gives different results, so its time says nothing"
+    if row.status != "ok":
+        return f"could not be measured ({row.status})"
     doubt = "; results unchecked" if pd.isna(row.same_results) else ""
     ends = row.speedup_low, row.speedup_high
     if row.verdict not in ("faster", "slower"):
@@ -60,13 +62,17 @@ def checked(comparisons: pd.DataFrame) -> str:
     found: dict[Any, list[str]] = {outcome: [] for outcome in outcomes}
     for name, same in comparisons.groupby("candidate", sort=False).same_results:
         found[False if same.isin([False]).any() else None if same.isna().any() else True] += [name]
-    return " ".join(f"{outcomes[k]}: {text.listed(names)}." for k, names in found.items() if names)
+    lists = {
+        k: "; ".join(n) if "," in "".join(n) else text.listed(n) for k, n in found.items() if n
+    }
+    return " ".join(f"{outcomes[outcome]}: {names}." for outcome, names in lists.items())
 
 
 def setting(frame: pd.DataFrame, columns: Sequence[str]) -> str:
     """Name the values that all rows share in these columns: "resnet50, batch 32, 224 px"."""
-    shared = [name for name in columns if name in frame and frame[name].nunique() == 1]
-    return next(iter(quantities.labels(frame[shared].bfill(), shared)), "")
+    frame = frame[ok] if (ok := quantities.statuses(frame) == "ok").any() else frame
+    shared = [name for name in columns if name in frame and frame[name].nunique(False) == 1]
+    return next(iter(quantities.labels(frame, shared)), "")
 
 
 def differing(frame: pd.DataFrame, columns: Sequence[str]) -> list[str]:

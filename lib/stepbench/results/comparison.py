@@ -325,6 +325,7 @@ class Comparisons(dict[str, Comparison]):
 
     def __init__(self, details: Mapping[str, Any], threshold: float = THRESHOLD) -> None:
         self.details, self.threshold = details, threshold
+        self.failed: dict[str, str] = {}  # the status of each candidate that was left out
         self.baseline, *candidates = details.get("sides") or [""]
         super().__init__({name: Comparison(details, name, threshold) for name in candidates})
 
@@ -344,13 +345,21 @@ class Comparisons(dict[str, Comparison]):
             pair = (pivot, self.get(other, pivot))
             worst = min(pair, key=lambda each: (False, None, True).index(each.same_results))
             check = {"same": worst.same_results, "words": worst.check}
+            if other in self and not any(each.same_results for each in pair):
+                check = {"same": None, "words": f"unchecked: neither matched {self.baseline}"}
             others[other] = sides[other] | {"check": check}
         return Comparisons({**self.details, "sides": {name: sides[name]} | others}, self.threshold)
 
     def to_frame(self, baseline: bool = False) -> pd.DataFrame:
         """Return the numbers, one row a candidate. With `baseline`, its row comes first."""
         first = [each._record(True) for each in list(self.values())[:1]] if baseline else []
-        return table([*first, *(each._record() for each in self.values())])
+        failed = [
+            {"candidate": name, "baseline": self.baseline, "status": status, "verdict": status}
+            for name, status in self.failed.items()
+        ]
+        return table(
+            [*first, *(each._record() for each in self.values()), *(failed if self else ())]
+        )
 
     def _table(self) -> tuple[list[tuple[str, ...]], tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [

@@ -151,6 +151,10 @@ def _comparisons(paths: list[Path]) -> pd.DataFrame:
             where |= {"run": file.parents[1].name, "file": file.name}
             found = comparison.Comparisons(stored, stored.get("threshold", comparison.THRESHOLD))
             own = found.to_frame().to_dict("records") or [{"status": stored["status"]}]
+            if file.with_suffix(record.FAILED).exists():
+                for row in own:
+                    notes = row.get("cautions"), "a later attempt at it failed"
+                    row["cautions"] = "; ".join(filter(None, notes))
             rows += [row | where for row in own]
     if damaged and not rows:
         raise InputError("no record could be read: " + "; ".join(damaged[:5]))
