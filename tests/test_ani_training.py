@@ -74,6 +74,12 @@ def test_the_free_aev_leaves_the_networks_all_their_work(data, restore_flags):
     assert free["flops"] == real["flops"]
 
 
+def test_the_free_aev_holds_no_feature_whose_square_is_subnormal(data):
+    batch = training.to_batch(training.draw(data, 64), training.self_energies(data), CPU)
+    rows = training._free(batch)(batch.species, batch.coordinates)[0]
+    assert rows[rows != 0].abs().min() > torch.finfo().tiny ** 0.5
+
+
 def test_the_published_rows_keep_their_figures():
     rows = view.epoch_table({}, None).set_index(["where", "target", "variant"])
     assert rows.gain["V100", "energy+force", "fused"] == approx(161.435 / 59.490)

@@ -155,7 +155,8 @@ def _free(data: Batch) -> Features:
     start = 0
     for species, x in pieces:  # in pieces, so that the memory this needs is not counted later
         piece = features.aev(species, x, "reference")[species != d.PADDING]
-        rows[start : (start := start + len(piece))] = piece
+        # Tiny features give subnormal products, which some CPUs compute many times more slowly.
+        rows[start : (start := start + len(piece))] = piece.where(piece > 1e-12, 0)
     values, owners = [rows, data.forces, 1e-6 * rows], order[padding:] // data.species.shape[1]
     return lambda _, x: (_Stored.apply(x, values), owners, counts)
 
