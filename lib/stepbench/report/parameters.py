@@ -96,10 +96,8 @@ def _study(notebook: Any, path: Path) -> dict[str, Any]:
             given |= {str(keyword.arg): keyword.value for keyword in node.keywords}
             if given.pop("parameters", None) is None:
                 continue  # another library's Study
-            if (
-                COMPUTED
-                in (found := {name: _plain(value) for name, value in given.items()}).values()
-            ):
+            found = {name: _plain(value) for name, value in given.items()}
+            if COMPUTED in found.values():
                 raise InputError(f"{path}: write the arguments of Study(...) as plain values")
             return found
     return {}
@@ -163,13 +161,11 @@ def inject(path: Path, values: Mapping[str, Any], page: Mapping[str, Any] | None
     def code(tag: str, *lines: str) -> Any:
         return new_code_cell("\n".join(lines), metadata={"tags": [tag]})
 
-    stored = Counter(_names(cell, ast.Store))
-    plain = {n: v for n, v in defaults.items() if v is not COMPUTED and stored[n] == 1}
-    plain = {
-        n: v
-        for n, v in plain.items()
-        if n not in _names(cell, ast.Load) or not isinstance(v, list | dict | set)
-    }
+    # A default is known without running the cell only if nothing in it may change that value.
+    stored, used = Counter(_names(cell, ast.Store)), _names(cell, ast.Load)
+    changing = {n for n, v in defaults.items() if n in used and isinstance(v, list | dict | set)}
+    changing |= {n for n, v in defaults.items() if v is COMPUTED or stored[n] > 1}
+    plain = {n: v for n, v in defaults.items() if n not in changing}
     left = _set(cell, values)
     plain |= {n: v for n, v in values.items() if n in left or n in plain}
     assigned = (f"{name} = {value!r}" for name, value in left.items())
@@ -178,15 +174,10 @@ def inject(path: Path, values: Mapping[str, Any], page: Mapping[str, Any] | None
         computed = [name for name in stored if name not in plain]
         added.append(code("guard", f"_guard.expect(globals(), {plain!r}, {computed!r})"))
         begin = ", ".join(f"{name}={value!r}" for name, value in page.items())
-        notebook.cells[:0] = [
-            new_markdown_cell(NOTICE, metadata={"tags": ["lab-only"]}),
-            code(
-                "guard",
-                "from stepbench.report import guard as _guard",
-                "",
-                f"_guard.begin({begin})",
-            ),
-        ]
+        first = code(
+            "guard", "from stepbench.report import guard as _guard", f"_guard.begin({begin})"
+        )
+        notebook.cells[:0] = [new_markdown_cell(NOTICE, metadata={"tags": ["lab-only"]}), first]
     after = notebook.cells.index(cell) + 1
     notebook.cells[after:after] = added
     return notebook

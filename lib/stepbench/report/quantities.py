@@ -107,6 +107,8 @@ def labels(frame: pd.DataFrame, columns: str | list[str] | None) -> pd.Series:
     def word(value: Any, column: str) -> str:
         if isinstance(value, float | np.floating) and np.isfinite(value) and value % 1:
             return f"{title(column)} {value:.7g}"  # Rounding would merge series.
+        if isinstance(value, str) and re.fullmatch(r"[\d,]+", value):  # a shape, say
+            return f"{title(column)} {value}"
         if isinstance(value, str) or not (written := cell(value, column)):
             return cell(value)
         return {"size": "{} px", "points": "{} points"}.get(column, f"{title(column)} {{}}").format(
