@@ -45,7 +45,7 @@ help:
 	@echo 'make data       fetch the results that others have published for recent GPUs'
 	@echo 'make lab        open the tour and the other notebooks in JupyterLab'
 	@echo 'make test       lint, type-check and test'
-	@echo 'make test-fast  run ruff and the tests that start few processes; under 2 minutes'
+	@echo 'make test-fast  run ruff and the tests that start few processes; 2 to 3 minutes'
 	@echo 'make test-gpu   run the tests that need a GPU'
 	@echo 'make doctor     check this machine, and print what a bug report needs'
 	@echo 'make bench      measure stepbench against its own targets [ONLY=name]'
