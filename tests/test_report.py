@@ -226,7 +226,7 @@ def test_an_sgd_page_without_its_results_renders_as_not_measured(tmp_path):
         store.write_json(
             tmp_path / f"series/{name}.json", series | {"checksum": record.checksum(series)}
         )
-        Run(tmp_path)._note(f"sgd cuda:0 timer {name}", "series", [(f"{name}.json", False)])
+        Run(tmp_path).note(f"sgd cuda:0 timer {name}", "series", [(f"{name}.json", False)])
     building.render(tmp_path)
     words = re.sub(r"(<[^>]*>)+", " ", (tmp_path / "sgd.html").read_text())
     assert "this run does not hold it" in words
@@ -259,7 +259,7 @@ def test_a_planted_run_on_four_gpus_renders_and_is_judged(original, tmp_path):
             fields["phases"] = {"transfer": 0.5, "other": seconds}
             files.append((f"{part}-{total}-{gpus}.json", False))
             store.write_json(tmp_path / "results" / files[-1][0], case | fields)
-        Run(tmp_path)._note(f"scaling cuda:0 {part}", "results", files)
+        Run(tmp_path).note(f"scaling cuda:0 {part}", "results", files)
     building.render(tmp_path)
     assert "40.0 ms (0.25x)" in (tmp_path / "gpus.html").read_text()
     assert "Reproduced:</strong> four GPUs have 0.250x" in (tmp_path / "index.html").read_text()

@@ -216,16 +216,19 @@ class Run:
         entries = (
             [entry for part in parts for entry in self._part(part)] if parts else self.entries()
         )
-        return record.digest([self._read(entry) for entry in entries])[:16]
+        return self._digest(entries)
 
     def checksum_under(self, prefixes: Iterable[str]) -> str:
         """A digest of the records of every part that starts with one of these."""
         entries = (entry for prefix in prefixes for entry in self.entries(prefix))
-        return record.digest([self._read(entry) for entry in entries])[:16]
+        return self._digest(entries)
 
     def damage(self) -> list[str]:
         """A line for each record that was asked for and cannot be read."""
         return [each["reason"] for each in map(self._read, self.entries()) if each.get("damaged")]
+
+    def _digest(self, entries: Iterable[Entry]) -> str:
+        return record.digest([self._read(entry) for entry in entries])[:16]
 
     def _claim(self, part: str) -> None:
         """In a report, no measurement may take the place of one that a page shows."""
@@ -253,8 +256,6 @@ class Run:
             raise StepbenchError(f"{part} was not stored; free some space and run again to resume")
         plan = {"part": part, "kind": kind, "records": listed}
         store.write_json(self._plan(part, writing=True), plan)
-
-    _note = note
 
     def _part(self, part: str) -> list[Entry]:
         return self._entries(self._plan(part)) if self._plan(part).exists() else []

@@ -97,7 +97,7 @@ class Study:
 
     def _forget(self, name: str) -> None:
         """In JupyterLab a cell may run again, with other variants."""
-        for part in () if executing.folder else self._parts.pop(name, ()):
+        for part in () if self.replay or executing.folder else self._parts.pop(name, ()):
             self.run.forget(part, exactly=True)
 
     def _say_status(self, *parts: str) -> None:
@@ -138,8 +138,7 @@ class Study:
         budget, and `full` takes ten times as long.
         """
         left, failed, results = dict(sides), dict[str, str](), None
-        if not self.replay:
-            self._forget(name)
+        self._forget(name)
         while len(left) > 1 and results is None:
             part = self._part(name, *(f"without {side}" for side in failed))
             self._parts.setdefault(name, []).append(part)
@@ -174,8 +173,7 @@ class Study:
         """
         keys = {key: key if isinstance(key, tuple) else (key,) for key in builds}
         parts = {key: self._part(name, *words) for key, words in keys.items()}
-        if not self.replay:
-            self._forget(name)
+        self._forget(name)
         self._parts[name], found = list(parts.values()), []
         for key, build in builds.items():
             count = steps[key] if isinstance(steps, Mapping) else steps
@@ -230,13 +228,16 @@ class Study:
             why = f"the claim is about GPUs, and on this CPU {claim.why}"
             claim = claim._replace(verdict=findings.NOT_TESTABLE, why=why)
         stated = findings.Finding(
-            *(self.key, self.title, self.device, finding or "Not measured in this run."),
-            *(
-                [sentence for sentence in more if sentence and sentence != finding],
-                claim,
-                dict(terms or {}),
-            ),
-            *(self._reads, self.run.checksum_under(self._reads), figure_name or self.name),
+            key=self.key,
+            title=self.title,
+            device=self.device,
+            sentence=finding or "Not measured in this run.",
+            more=[sentence for sentence in more if sentence and sentence != finding],
+            claim=claim,
+            terms=dict(terms or {}),
+            reads=self._reads,
+            checksum=self.run.checksum_under(self._reads),
+            figure_name=figure_name or self.name,
         )
         bullets([stated.sentence, *stated.more])
         if claim:
