@@ -1,13 +1,11 @@
 """The ANI-1x workload, and what the report makes of it."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from pytest import approx
 
 import stepbench as sb
-from stepbench.legacy import ani as view
 from stepbench.report import studies
 from stepbench.timing import census
 from stepbench.workloads.ani import Molecules, aev, fused, read_molecules, training
@@ -43,11 +41,10 @@ def test_self_energies_are_taken_out_before_float32(data):
 
 
 def test_the_gradient_check_passes_and_can_fail(data, monkeypatch):
-    gaps = training.gradient_gaps(data, "cpu")
-    assert "the same weight gradients" in view.gradient_finding(gaps)
+    assert max(training.gradient_gaps(data, "cpu").values()) < 1e-4
     push = fused._push
     monkeypatch.setattr(fused, "_push", lambda *args: 0.5 * push(*args))
-    assert "DIFFERENT" in view.gradient_finding(training.gradient_gaps(data, "cpu"))
+    assert max(training.gradient_gaps(data, "cpu").values()) > 1e-4
 
 
 @pytest.mark.slow
@@ -78,18 +75,6 @@ def test_the_free_aev_holds_no_feature_whose_square_is_subnormal(data):
     batch = training.to_batch(training.draw(data, 64), training.self_energies(data), CPU)
     rows = training._free(batch)(batch.species, batch.coordinates)[0]
     assert rows[rows != 0].abs().min() > torch.finfo().tiny ** 0.5
-
-
-def test_the_published_rows_keep_their_figures():
-    rows = view.epoch_table({}, None).set_index(["where", "target", "variant"])
-    assert rows.gain["V100", "energy+force", "fused"] == approx(161.435 / 59.490)
-    assert rows.force["GTX 1080", "energy+force", "reference"] == 107.252
-
-
-def test_a_curve_that_broke_is_not_called_close():
-    good = pd.DataFrame({"loss": [1.0, 0.5], "energy_rmse": [2.0, 1], "force_rmse": [3.0, 2]})
-    curves = {("fused", view.FORCE): good.assign(loss=[1, None]), ("reference", view.FORCE): good}
-    assert "at most nan" in view.curve_finding(curves)
 
 
 def test_a_report_checks_the_molecules_before_it_measures(tmp_path):

@@ -10,8 +10,7 @@ from pytest import approx
 
 import stepbench as sb
 from stepbench.cli import main
-from stepbench.legacy import published
-from stepbench.results import catalogue
+from stepbench.results import catalogue, published_tables
 from stepbench.results.difference import difference
 
 MS = {"squeezenet1_1": 3, "resnet18": 6, "resnet34": 11, "resnet50": 20, "vgg16": 34, "vgg19": 40}
@@ -36,7 +35,9 @@ def found(table):
 
 
 def test_exactly_the_known_mistakes_in_the_published_tables_are_wrong():
-    wrong = sb.audit(published.load()).query("severity == 'wrong'").astype(object).fillna("")
+    wrong = (
+        sb.audit(published_tables.cases()).query("severity == 'wrong'").astype(object).fillna("")
+    )
     assert set(wrong[["run", "mode", "precision"]].itertuples(index=False, name=None)) == {
         ("published/1080ti", "infer", "fp64"),
         ("published/1080ti", "fwd-bwd", "fp16"),
@@ -151,6 +152,6 @@ def test_several_runs_timm_and_failures_are_never_paired(tmp_path):
 
 def test_our_copy_is_subtracted_beside_a_table_without_it(tmp_path):
     ours = sb.load(write(tmp_path)).assign(phase_transfer_s=0.002)
-    table = published.load()
+    table = published_tables.cases()
     pairs = difference(ours, table[table.device_name == "TITAN V"]).pairs.set_index("model")
     assert list(pairs.loc["resnet18", ["a_s", "b_s"]]) == approx([0.004, 0.004827], rel=0.01)

@@ -15,7 +15,8 @@ from pytest import approx
 import stepbench as sb
 from simulated import install
 from stepbench.experiments import rounds
-from stepbench.results.comparison import verdict
+from stepbench.results.estimates import verdict
+from stepbench.results.upgrading import upgrade
 from stepbench.timing import stats
 
 RANDOM = np.random.default_rng(0)
@@ -44,9 +45,8 @@ def simulated(speedup=1.0, bias=0.04, count=20, seconds=5, name="candidate", sam
         "rounds": [one_round() for _ in range(count)],
         "environment": {"versions": {"torch": "2.9"}},
     }
-    return sb.Comparison(
-        details | {"together": True, "unchecked": [], "seconds": seconds}, name, 0.02
-    )
+    details |= {"format": 1, "together": True, "unchecked": [], "seconds": seconds}
+    return sb.Comparison(upgrade(details), name, 0.02)
 
 
 @pytest.mark.parametrize("count", [6, 20])

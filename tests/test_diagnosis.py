@@ -3,7 +3,6 @@
 import json
 from types import SimpleNamespace
 
-import pandas as pd
 import pynvml
 import pytest
 import torch
@@ -11,11 +10,11 @@ from pytest import approx
 
 import stepbench as sb
 from simulated import Host
-from stepbench import doctor
+from stepbench import doctor, gpus
 from stepbench.cli import main
-from stepbench.experiments.measuring import derived
-from stepbench.legacy import scaling
-from stepbench.timing import census, profiling, sensors
+from stepbench.experiments.largest_batch import largest_batch
+from stepbench.results.case_stats import derived
+from stepbench.timing import census, sensors
 from stepbench.timing.clock import Clock
 
 
@@ -98,14 +97,6 @@ def test_what_cannot_be_read_is_missing(watch):
     assert watch(init=refuse(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)) is None
 
 
-def test_busy_time_counts_overlapping_kernels_once_and_no_annotation():
-    spans = [("kernel", "gemm", 0, 10), ("kernel", "gemm", 5, 10), ("gpu_memcpy", "copy", 30, 2)]
-    spans += [("gpu_user_annotation", "step", 0, 100), ("cpu_op", "aten::mm", 0, 50)]
-    events = [dict(zip(("cat", "name", "ts", "dur"), s, strict=True), ph="X", pid=0) for s in spans]
-    assert profiling.on_device(events) == (17, [("gemm", 20, 2), ("copy", 2, 1)])
-    assert "bound by the host" in sb.Profile(1, "cuda:0", 0.17, "kernel", []).verdict
-
-
 def test_the_profile_counts_operators_and_writes_a_trace(tmp_path):
     def build():
         a = torch.randn(256, 256)
@@ -141,7 +132,7 @@ def test_the_census_sees_into_data_parallel():
 )
 def test_doctor_explains_a_gpu_that_torch_cannot_see(signs, words):
     sound = {"cards": {"NVIDIA"}, "driver": "470.1", "nodes": False, "kfd": None, "hidden": {}}
-    assert words in doctor.why_no_gpu(sound | {"cuda": "13.0", "hip": None, "error": ""} | signs)
+    assert words in gpus.why_no_gpu(sound | {"cuda": "13.0", "hip": None, "error": ""} | signs)
 
 
 @pytest.mark.parametrize(
@@ -176,9 +167,4 @@ def test_doctor_runs_and_is_fit_to_paste(capsys):
     [(300, "288 fits, and 304 does not"), (0, "Not even"), (5000, "1,024 fits, and no larger")],
 )
 def test_the_search_for_the_largest_batch(room, words):
-    assert words in scaling.largest_batch(lambda n: "ok" if n <= room else "oom", 128, 1024)
-
-
-def test_the_knee_is_the_first_batch_near_the_best():
-    cases = pd.DataFrame({"batch": [1, 2, 4, 8], "throughput": [10, 80, 95, 100]})
-    assert scaling.knee(cases).batch == 4
+    assert words in largest_batch(lambda n: "ok" if n <= room else "oom", 128, 1024)

@@ -208,18 +208,18 @@ def test_a_worker_can_start_without_a_fork_of_torch():
     """The way of macOS, and of a server in which an import opened a GPU driver."""
     code = (
         "import stepbench as sb\n"
-        "from stepbench.timing import server\n"
+        "from stepbench.processes import server\n"
         "command = server.command\n"
         "def unpreloaded(module, descriptor):\n"
         "    words = command(module, descriptor)\n"
         "    words[2] = words[2].replace('m.main', 'm._preload = bool; m.main')\n"
         "    return words\n"
         "server.command = unpreloaded\n"
-        "from stepbench.timing.worker import Worker\n"
+        "from stepbench.processes.worker import Worker\n"
         "with Worker() as worker:\n"
-        "    print(worker.call('flags:read', timeout=60)['default_dtype'])\n"
+        "    print(worker.call('torch:get_default_dtype', timeout=60))\n"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "float32\n"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "torch.float32\n"
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import nbformat
 import papermill
@@ -198,9 +197,9 @@ def test_computed_parameters_are_held_to_the_values_that_they_had(tmp_path, kern
     assert names["n"] == 64
 
 
-def test_a_copy_of_a_released_notebook_gets_its_device_and_replaces_no_page(tmp_path, kernel):
-    path = Path(__file__).with_name("frozen") / "8e71af9/notebooks/01_cnn.ipynb"
-    assert planned(path, "smoke", batch=[1, 2])["01_cnn"]["device"] != "auto"
+def test_a_notebook_that_uses_its_run_gets_its_device_and_replaces_no_page(tmp_path, kernel):
+    path = write(tmp_path / "a.ipynb", "device = 'auto'", "from stepbench.report.run import Run")
+    assert planned(path)["a"]["device"] != "auto"
     Run(".").sweep("cnn cpu fp32", print, [], 1)
     with pytest.raises(sb.InputError, match="already has a measurement named 'cnn cpu fp32'"):
         Run(".").sweep("cnn cpu fp32", print, {}, 1)

@@ -22,14 +22,10 @@ FROZEN = ROOT / "tests/frozen/8e71af9/run"
 COMMITTED = next(ROOT.glob("reports/*-cores"))
 
 
-def test_every_page_of_every_release_is_known():
-    pages = [*FROZEN.glob("*.ipynb"), *COMMITTED.glob("*.ipynb")]
-    assert [path.name for path in pages if not trust.is_ours(parameters.load(path))] == []
-    sources = (p for p in places.shipped("notebooks").glob("*.ipynb") if "tour" not in p.name)
-    missing = {trust.body(parameters.load(p)) for p in sources} - set(
-        trust.RELEASED.read_text().split()
-    )
-    assert not missing, f"add these lines to {trust.RELEASED.name}, for later releases"
+def test_the_committed_pages_have_todays_code():
+    pages = COMMITTED.glob("*.ipynb")
+    outdated = [path.name for path in pages if not trust.is_ours(parameters.load(path))]
+    assert not outdated, f"run `make render OUT={COMMITTED.relative_to(ROOT)}`"
 
 
 @pytest.mark.parametrize("tag", [None, *sorted(trust.FILLED_IN)])

@@ -17,7 +17,6 @@ import pytest
 
 import stepbench as sb
 from stepbench.cli import main
-from stepbench.legacy import reproduction, scaling
 from stepbench.report import building, execution, studies
 from stepbench.report.run import Run
 from stepbench.results import record, store
@@ -195,14 +194,12 @@ def test_an_unknown_notebook_parameter_is_refused(tmp_path):
         execution.execute(studies.source("01_cnn.ipynb"), {"modelz": []}, tmp_path, measure=True)
 
 
-def test_source_and_released_notebooks_are_clean_and_measure_under_nbval(tmp_path):
-    found = [*ROOT.glob("tests/frozen/*/notebooks/*.ipynb"), *ROOT.glob("notebooks/*.ipynb")]
-    sources = {path.read_bytes(): path for path in found}.values()  # An unchanged one runs once.
+def test_source_notebooks_are_clean_and_measure_under_nbval(tmp_path):
     (tmp_path / "notebooks").mkdir()
-    for source in sources:
+    for source in ROOT.glob("notebooks/*.ipynb"):
         assert not any(cell.get("outputs") for cell in nbformat.read(source, 4).cells)
         parameters = {"profile": "smoke"} if "profile" in papermill.inspect_notebook(source) else {}
-        copy = tmp_path / "notebooks" / f"{source.stem}-{source.parents[1].name}.ipynb"
+        copy = tmp_path / "notebooks" / source.name
         papermill.execute_notebook(source, copy, parameters, prepare_only=True)
     command = [sys.executable, "-m", "pytest", "--nbval-lax", "--nbval-current-env", "notebooks"]
     subprocess.run([*command, "--nbval-cell-timeout=600"], cwd=tmp_path, check=True)
@@ -210,8 +207,7 @@ def test_source_and_released_notebooks_are_clean_and_measure_under_nbval(tmp_pat
     assert set(run.overview().status) == {"ok"}
     assert set(run.overview().kind) == {"results", "comparisons", "series"}
     device = run.device("auto")
-    assert scaling.by_batch(run.cases(f"scaling {device} batch"))
-    assert all(reproduction.judge(study, run, device).finding for study in reproduction.STUDIES)
+    assert len(run.cases(f"scaling {device} batch")) > 1
     assert run.comparison(f"sgd {device} update")["fused"].same_results
     assert run.comparison(f"ani {device} step energy+force 8")["reference, inputs="].same_results
     assert all(c.same_results for c in run.comparison(f"ode {device} step rational 10").values())

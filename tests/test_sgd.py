@@ -16,7 +16,6 @@ from pytest import approx
 
 import stepbench as sb
 from stepbench import places
-from stepbench.legacy import sgd as view
 from stepbench.timing import census
 from stepbench.workloads import digits, mnist, sgd
 
@@ -165,17 +164,8 @@ def test_mnists_own_test_set(external):
     assert labels[:4].tolist() == [7, 2, 1, 0]
 
 
-def test_singas_phases_are_made_exclusive():
-    rows = view.step_table(None)
-    assert rows[["forward", "loss", "backward", "optimizer"]].sum(axis=1).tolist() == approx(
-        rows.step.tolist()
-    )
-    assert "gained 1.27x" in view.singa_step_finding()
-    assert view.amdahl(0.5, 2) == approx(4 / 3)
-
-
 @pytest.mark.parametrize("name", sgd.VARIANTS)
-def test_the_notebooks_updates_match_torch_and_the_released_counts(name):
+def test_the_notebooks_updates_match_torch_and_the_librarys_counts(name):
     cells = nbformat.read(places.shipped("notebooks") / "03_sgd.ipynb", 4).cells
     exec(
         next(cell.source for cell in cells if "UPDATES = " in cell.source),

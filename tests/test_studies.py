@@ -90,6 +90,13 @@ def test_the_cnn_finding_gives_the_extremes_and_the_split(run):
     assert "✕ oom" in shown.figures["step-time"]
 
 
+def test_a_page_in_which_nothing_finished_still_has_its_figures(run):
+    plant(run, "cnn cuda:0 fp32", (case("vgg11"), None))
+    shown = run_cells("01_cnn.ipynb", run.folder, device="cuda:0")
+    assert "✕ oom" in shown.figures["step-time"]
+    assert shown.finding.sentence == "No case finished: too big."
+
+
 def test_the_knee_and_the_gain_of_workers(run):
     times = {1: 0.1, 2: 0.1, 4: 0.105, 8: 0.2, 16: None}
     plant(run, "scaling cuda:0 batch", *((case(batch=n), s) for n, s in times.items()))
@@ -115,6 +122,7 @@ def test_the_epoch_table_keeps_the_published_figures_and_scales_ours(tmp_path):
     names = run_cells("04_ani.ipynb", shutil.copytree(FROZEN, tmp_path / "run")).names
     rows = names["epoch_table"].set_index(["where", "target", "candidate"])
     assert rows.speedup["V100", "energy+force", "fused"] == approx(161.435 / 59.490)
+    assert rows.phase_force_s["GTX 1080", "energy+force", "pytorch"] == 107.252
     ours = rows.loc["here"]
     assert ours.epoch_s.tolist() == approx((names["steps"].step_s * 80 / 8).tolist())
 
@@ -138,6 +146,25 @@ def test_an_optimisers_time_adds_up_without_evaluating_and_a_restarts_does_not(r
         "2.00 s",
         "500 ms",
     ]
+
+
+@pytest.mark.parametrize(("classical_s", "wins"), [(0.5, True), (3, False)])
+def test_the_classical_solver_wins_only_when_it_does(run, classical_s, wins):
+    def curve(precision, method, seconds, error):
+        steps = [{"seconds": seconds, "phases": {"evaluate": 0}, "values": {"seed": 0} | error}]
+        store.write_record(
+            path := run.folder / "series" / f"{precision}-{method}.json",
+            {"status": "ok", "steps": steps, "environment": {}},
+        )
+        run.note(f"ode cpu race rational {precision} {method}", "series", [(path.name, False)])
+
+    for method in ("adam", "lbfgs", "lm", "solve"):
+        curve("fp64", method, 2, {"error": 1e-8})
+        curve("fp32", method, 1, {"error": 1e-6})
+    curve("fp64", "solve_ivp", classical_s, {"error": 1e-13})
+    shown = run_cells("05_ode.ipynb", run.folder)
+    assert ("The classical solver wins." in shown.text) is wins
+    assert "of any network is 1.0e-06 in fp32 and 1.0e-08 in fp64" in shown.text
 
 
 def row(speedup, low, high, verdict, same=True):

@@ -76,6 +76,15 @@ def test_a_host_that_runs_ahead_does_not_shorten_the_step(tmp_path):
     assert found.layers.empty
 
 
+def test_busy_time_counts_overlapping_kernels_once_and_no_annotation(loop):
+    def body(made, at):
+        made.launch(at, at + 1, 2)
+        made.launch(at + 0.02, at + 2, 2, stream=8)
+        made.add("gpu_user_annotation", "step", at, 9, 7, 0)
+
+    assert loop(10, body).busy_s == approx(0.003)
+
+
 @pytest.mark.parametrize(("kernel", "waited"), [(5, 4), (9.9, 0)])
 def test_loading_counts_only_while_the_device_is_idle(loop, kernel, waited):
     def body(made, at):

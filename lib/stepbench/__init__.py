@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from stepbench import aliases
 from stepbench.errors import InputError, MeasurementError, StepbenchError, Unsupported
 from stepbench.timing.phases import phase
 
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
     from stepbench.timing.replicas import replicate
     from stepbench.workloads.script import script
     from stepbench.workloads.user_model import workload
-
-aliases.install()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -9,7 +9,6 @@ from stepbench.errors import MeasurementError
 from stepbench.experiments import storage
 from stepbench.experiments.ceilings import Ceilings
 from stepbench.experiments.measuring import Build, Measurement, as_measurement, resolve, run_case
-from stepbench.gpus import why_no_gpu as why_no_gpu
 from stepbench.processes import preflight, remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker

@@ -13,8 +13,7 @@ from stepbench.processes.packing import pack
 from stepbench.processes.worker import start_server
 from stepbench.progress import note, progress_bar
 from stepbench.results import record
-from stepbench.results.comparison import THRESHOLD as THRESHOLD
-from stepbench.results.comparison import Comparison, Comparisons
+from stepbench.results.comparison import THRESHOLD, Comparison, Comparisons
 from stepbench.schema import ComparisonFields
 
 SECONDS = 10.0

@@ -20,8 +20,7 @@ from stepbench.experiments.reruns import Reruns, checked_count
 from stepbench.processes import machine, parallel
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import start_server
-from stepbench.progress import note
-from stepbench.progress import progress_bar as progress_bar
+from stepbench.progress import note, progress_bar
 from stepbench.results import frame, record
 from stepbench.schema import CaseFields
 from stepbench.timing.inputs import stamp

@@ -1,7 +1,6 @@
 """This machine's devices. A worker finds them, so the caller never opens a GPU."""
 
 import os
-from importlib import import_module
 from typing import Any
 
 from stepbench import names
@@ -25,9 +24,3 @@ def describe() -> dict[str, Any]:
 def device(name: object = "auto") -> str:
     """The full name of a device that exists here; `auto` is the best."""
     return "cpu" if name == "cpu" else names.device(name, list(describe()["devices"]))
-
-
-def __getattr__(name: str) -> Any:
-    if name == "Ceilings":  # It was released here.
-        return import_module("stepbench.experiments.ceilings").Ceilings
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

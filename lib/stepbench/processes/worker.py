@@ -120,10 +120,9 @@ def current_flags() -> dict[str, Any]:
 
 
 def _dispatch(function: Any, *args: Any) -> Any:
-    """Make a call inside the worker. A short name such as "case:totals" is the released form."""
+    """Make a call inside the worker. `remote` gives a function as its name."""
     if isinstance(function, str):
-        prefix = "" if function.startswith("stepbench.") else "stepbench.timing."
-        function = resolve_name(prefix + function)
+        function = resolve_name(function)
     return function(*args)
 
 

@@ -108,7 +108,7 @@ def _users(folder: Path, page: Page, measure: bool, fresh: bool, end: float = ma
     """Execute a user's page, and mark it if it does not replay. It may write files, so alone."""
     (notebook,) = execution.run([_prepared(folder, page, measure, fresh)], folder, measure, end)
     if not isinstance(notebook, execution.NotebookFailed) and not _replays(notebook, folder):
-        notebook.metadata["stepbench"]["invalid"] = True
+        notebook.metadata["stepbench"] = {"invalid": True}
         notebook.cells.insert(
             0, nbformat.v4.new_markdown_cell(f"**{findings.INVALID}**", id="invalid")
         )
@@ -125,12 +125,12 @@ def _drawn(folder: Path, pages: list[Page], fresh: bool = False) -> dict[str, An
 def _replays(notebook: Any, folder: Path) -> bool:
     store.write(trial := folder / "being.validated.ipynb", nbformat.writes(notebook))
     try:
-        differing, said = execution.replay([trial])
+        complaint = execution.replay([trial])
     finally:
         trial.unlink()
-    if differing != []:
-        print(said, file=sys.stderr)
-    return differing == []
+    if complaint is not None:
+        print(complaint, file=sys.stderr)
+    return complaint is None
 
 
 def _faults(folder: Path, pages: list[Page]) -> list[str]:

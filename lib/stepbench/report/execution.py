@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -24,15 +23,14 @@ from nbclient.exceptions import DeadKernelError
 
 from stepbench import text
 from stepbench.errors import OUT_OF_TIME, StepbenchError
+from stepbench.progress import MEASURE
 from stepbench.report import parameters as cells
 from stepbench.report import trust
-from stepbench.report.run import MEASURE, PAGES
+from stepbench.report.run import PAGES
 from stepbench.timing import host
 
 KERNEL = "stepbench"
 REPLAY_CELL_TIMEOUT = 600
-# It goes up with each release that shows stored results differently. The first left no number.
-EDITION = 5
 MAX_KERNELS, KERNEL_BYTES = 8, 2**30
 
 
@@ -67,7 +65,6 @@ def _tidy(notebook: Any) -> None:
     """Drop what differs between executions or names this machine: times, paths and stderr."""
     notebook.metadata = {
         "kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"},
-        "stepbench": {"edition": EDITION},
     }
     for number, cell in enumerate(notebook.cells):
         cell.id = f"cell-{number}"
@@ -163,8 +160,8 @@ def execute(
     return outcome
 
 
-def replay(notebooks: list[Path]) -> tuple[list[str] | None, str]:
-    """The notebooks whose outputs differ now, or None if one fails to run; and nbval's words."""
+def replay(notebooks: list[Path]) -> str | None:
+    """Replay executed notebooks. Return nbval's complaint, or None if every output is the same."""
     import_module("matplotlib.font_manager")  # Its first import can print, which would fail a cell.
     options = ["--nbval", f"--nbval-kernel-name={KERNEL}", "-q", "-p", "no:cacheprovider"]
     options += [f"--nbval-cell-timeout={REPLAY_CELL_TIMEOUT}", "--noconftest"]
@@ -178,9 +175,6 @@ def replay(notebooks: list[Path]) -> tuple[list[str] | None, str]:
             text=True,
             check=False,
         )
-    said = done.stdout + done.stderr
-    differing = sorted(set(re.findall(r"^FAILED (.+?)\.ipynb::", said, re.MULTILINE)))
-    broken = done.returncode and (
-        not differing or re.search("Cell execution caused|Timeout of", said)
-    )
-    return None if broken else differing, "\n".join(line[:200] for line in said.splitlines()[:60])
+    if done.returncode == 0:
+        return None
+    return "\n".join(line[:200] for line in (done.stdout + done.stderr).splitlines()[:60])

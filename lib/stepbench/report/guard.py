@@ -13,7 +13,8 @@ from typing import Any
 
 from stepbench import places, text
 from stepbench.errors import InputError
-from stepbench.report.run import MANIFEST, MEASURE, Run, executing
+from stepbench.progress import MEASURE
+from stepbench.report.run import MANIFEST, Run, executing
 from stepbench.results import record, store
 
 SOURCES = "notebooks"  # a run's folder for its users' notebooks and their computed parameters
@@ -30,11 +31,6 @@ def home_of(token: str | None) -> Path | None:
     """Return the folder behind a token, if this machine made the token."""
     path = places.cache() / "homes" / record.slug(token)
     return Path(os.fsdecode(path.read_bytes())) if path.is_file() else None
-
-
-def predates_trust(token: str | None) -> bool:
-    """Whether a release without a list of trusted code ran this page here. Its token is short."""
-    return len(token or "") == 16 and home_of(token) is not None
 
 
 def begin(key: str, home: str | None = None) -> None:

@@ -13,7 +13,7 @@ from stepbench.errors import InputError, StepbenchError
 from stepbench.experiments import comparing, queueing, series, storage, sweeping
 from stepbench.experiments.measuring import Build
 from stepbench.processes import machine
-from stepbench.progress import MEASURE as MEASURE
+from stepbench.progress import MEASURE
 from stepbench.results import case_stats, frame, record, store
 from stepbench.results.comparison import Comparisons
 from stepbench.results.record import KINDS

@@ -1,6 +1,6 @@
 """Which notebooks may be executed. A run from someone else is data, and its code is not run.
 
-A notebook is trusted if its code is one of ours, from any release, or if the user has run or
+A notebook is trusted if its code is that of a notebook that we ship, or if the user has run or
 trusted it on this machine.
 """
 
@@ -14,11 +14,10 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 from stepbench import places, text
 from stepbench.errors import InputError
-from stepbench.report import guard, parameters
+from stepbench.report import parameters
 from stepbench.report.studies import Page
 from stepbench.results import record, store
 
-RELEASED = Path(__file__).with_name("released.txt")  # the `body` of each released notebook
 FILLED_IN = {"parameters", "injected-parameters", "guard"}  # the tags of cells that a report writes
 GUARD = "from stepbench.report import guard as _guard"
 SETTINGS = ("matplotlibrc",)  # Libraries read these from the working folder, and they can run code.
@@ -39,7 +38,7 @@ def body(notebook: Any) -> str:
 
 @cache
 def _ours() -> set[str]:
-    return set(RELEASED.read_text().split())
+    return {body(parameters.load(path)) for path in places.shipped("notebooks").glob("*.ipynb")}
 
 
 def _only_sets(statement: ast.stmt) -> bool:
@@ -92,8 +91,7 @@ def require(
         notebook, owner = parameters.load(path), page if sources else None
         if trust:
             remember(notebook, owner)
-        known = _mark(notebook, owner).exists() or guard.predates_trust(page.home if page else None)
-        if not known and (sources or not is_ours(notebook)):
+        if not _mark(notebook, owner).exists() and (sources or not is_ours(notebook)):
             unknown.append(path)
     if unknown:
         raise InputError(

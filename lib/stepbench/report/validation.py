@@ -3,8 +3,6 @@
 import sys
 from pathlib import Path
 
-import nbformat
-
 from stepbench import text
 from stepbench.errors import InputError
 from stepbench.report import building, execution, parameters, trust
@@ -38,37 +36,24 @@ def _distrust(folder: Path, notebooks: list[Path], pages: list[Page], trusted: b
     return []
 
 
-def _outdated(path: Path) -> bool:
-    """Whether an earlier release wrote this page."""
-    edition = nbformat.read(path, as_version=4).metadata.get("stepbench", {}).get("edition", 1)
-    return edition in range(1, execution.EDITION)
-
-
-def _unaltered(folder: Path) -> bool:
-    """Whether the records still have the checksum that the summary showed for them."""
-    cells = nbformat.read(folder / f"{building.INDEX}.ipynb", as_version=4).cells
-    outputs = (output for cell in cells for output in cell.get("outputs", ()))
-    shown = " ".join(output.get("data", {}).get("text/plain", "") for output in outputs)
-    return all(run.checksum() in shown for run in Run(folder).members().values() or [Run(folder)])
-
-
-def _judge(folder: Path, notebooks: list[Path]) -> list[str]:
-    """The faults in a replay. An earlier release's page may differ, if its records do not."""
-    differing, said = execution.replay(notebooks)
-    if differing == []:
+def _outdated(notebooks: list[Path], pages: list[Page]) -> list[str]:
+    """Name our own pages whose code is not today's, as in a run of an older release."""
+    users = {page.name for page in pages if page.notebook}
+    ours = (path for path in notebooks if path.stem not in users)
+    names = [path.name for path in ours if not trust.is_ours(parameters.load(path))]
+    if not names:
         return []
-    if (
-        differing
-        and all(_outdated(folder / f"{n}.ipynb") for n in differing)
-        and _unaltered(folder)
-    ):
-        print(
-            f"{folder}: its stored samples are unaltered, by their checksum. An earlier release "
-            f"wrote {text.listed(differing)}, which would read differently after later "
-            "corrections, so that text is not confirmed; `make render` brings it up to date"
-        )
+    return [
+        f"the code in {text.listed(names)} is from another release of stepbench, or was edited, "
+        "so it was not run. Render the run first, with `make render` or `stepbench render`"
+    ]
+
+
+def _judge(notebooks: list[Path]) -> list[str]:
+    """The faults in a replay."""
+    if (complaint := execution.replay(notebooks)) is None:
         return []
-    print(said, file=sys.stderr)
+    print(complaint, file=sys.stderr)
     return [
         "the notebooks do not follow from the stored results. If only stepbench or its "
         "libraries have changed, `make render` brings the report up to date"
@@ -102,8 +87,12 @@ def validate(path: Path, trusted: bool = False) -> bool:
         names = [page.name for page in pages if not page.failure and page.name not in skipped]
         names += [name for name in [building.DEVICES] if (folder / f"{name}.html").exists()]
         notebooks = [folder / f"{name}.ipynb" for name in (*names, building.INDEX)]
-        faults = _faults(folder, notebooks) or _distrust(folder, notebooks, pages, trusted)
-        faults = faults or _judge(folder, notebooks)
+        faults = (
+            _faults(folder, notebooks)
+            or ([] if trusted else _outdated(notebooks, pages))
+            or _distrust(folder, notebooks, pages, trusted)
+            or _judge(notebooks)
+        )
         faults += [f"{page.title} did not finish: {page.failure}" for page in pages if page.failed]
         for fault in faults:
             print(f"{folder}: NOT VALID: {fault}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """A comparison as its user sees it: the verdict, how far it reaches, and its tables."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,7 @@ import pandas as pd
 
 from stepbench import text
 from stepbench.results import estimates, scripts
-from stepbench.results.estimates import Change as Change
-from stepbench.results.estimates import verdict as verdict
+from stepbench.results.estimates import Change
 from stepbench.timing import loops, stats
 
 if TYPE_CHECKING:
@@ -35,13 +33,6 @@ def table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     """Put rows of comparisons in a DataFrame that has every standard column, even when empty."""
     frame = pd.DataFrame(list(rows))
     return frame.reindex(columns=list(dict.fromkeys([*COLUMNS, *frame]))).astype(COLUMNS)
-
-
-def not_compared_in_format_1(words: str) -> bool:
-    """Format 1 said "same" as long as anything agreed, even with no update compared."""
-    return bool(
-        re.search(r"unchecked: (parameter updates|gradients) from step 1,|the sizes of", words)
-    )
 
 
 def _draw(frame: pd.DataFrame, title: str) -> "Figure":
@@ -71,14 +62,14 @@ class Comparison:
     def __init__(self, details: Mapping[str, Any], name: str, threshold: float) -> None:
         self.details, self.threshold = details, threshold
         self.names = names = (next(iter(details["sides"])), name)
-        covers, rounds = details.get("covers"), details["rounds"]
+        covers, rounds = details["covers"], details["rounds"]
         self.steps: tuple[int, int] | None = covers and tuple(covers)
         times = estimates.round_times(details, names)
         self.round_speedups = [a / b for a, b in times]
         self.step = estimates.change([a for a, _ in times], [b for _, b in times], threshold)
-        if not details.get("even", True):
+        if not details["even"]:
             self.step = estimates.of_totals(times, threshold)
-        self._stalling = [side for side in names if side in details.get("stalling", ())]
+        self._stalling = [side for side in names if side in details["stalling"]]
         self._profiles = {side: estimates.profile(details, side) for side in names}
         self._lone = {
             s: lone for s, p in self._profiles.items() if p and (lone := loops.lone_step(p))
@@ -101,9 +92,7 @@ class Comparison:
         check = details["sides"][name]["check"]
         self.same_results: bool | None = check["same"]
         self.check: str = check["words"]
-        if details.get("format") == 1 and check["same"] and not_compared_in_format_1(self.check):
-            self.same_results = None
-        timed_nan = details.get("nan") or [s for s in names if any(r[s]["nan"] for r in rounds)]
+        timed_nan = details["nan"] or [s for s in names if any(r[s]["nan"] for r in rounds)]
         self._nan = [side for side in names if side in timed_nan]
         if (
             len(self._nan) == 1
@@ -164,7 +153,7 @@ class Comparison:
         """What a reader should know before acting on the verdict."""
         details = self.details
         found = [note for side in self.names for note in details["sides"][side].get("notes", ())]
-        found += details.get("notes", ())
+        found += details["notes"]
         found += scripts.cautions({n: details["sides"][n] for n in self.names}, self.speedup)
         if len(self._nan) == 2:
             found.append("both sides ended in NaN while being timed; lower the learning rate")
@@ -227,7 +216,7 @@ class Comparison:
         how = "interleaved" if details["together"] else "one side at a time"
         count = len(details["rounds"])
         method = f"{count} rounds in fresh processes, {how}"
-        if not details.get("even", True):
+        if not details["even"]:
             method = f"{count} passes over {self.reach} in fresh processes, {how}"
         elif self.steps:
             method += f", as a plain loop showed {self.reach} to be even"

@@ -9,7 +9,7 @@ from typing import Any
 from stepbench.schema import Evidence, Round
 from stepbench.timing import loops, stats
 
-Details = Evidence | Mapping[str, Any]  # a comparison's record, or that of an earlier release
+Details = Evidence | Mapping[str, Any]  # a comparison's rounds, or its whole record
 Pair = tuple[str, str]  # the baseline's name and a candidate's
 
 
@@ -80,7 +80,7 @@ def step_times(round_: Round, names: Pair, together: bool) -> tuple[float, float
 
 def round_times(details: Details, names: Pair) -> list[tuple[float, float]]:
     """Return the baseline's and the candidate's time for a step of the loop, in each round."""
-    if details.get("even", True):  # Format 1 treats all steps as even.
+    if details["even"]:
         return [step_times(each, names, details["together"]) for each in details["rounds"]]
 
     def mean(round_: Round, name: str) -> float:
@@ -91,7 +91,7 @@ def round_times(details: Details, names: Pair) -> list[tuple[float, float]]:
 
 def profile(details: Details, name: str) -> list[float]:
     """Return that side's time for each step that the verdict covers; empty for even steps."""
-    if details.get("even", True):
+    if details["even"]:
         return []
     return list(loops.recurring([loops.times_of(each[name]) for each in details["rounds"]]))
 

@@ -12,10 +12,11 @@ from typing import Any, cast
 from stepbench import text
 from stepbench.errors import InputError
 from stepbench.results.case_stats import derived, rerun_factor
+from stepbench.results.upgrading import upgrade
 from stepbench.schema import CaseRecord
 
 FORMAT = 1
-KEPT_FORMAT = 2  # of comparisons and series, which the first release would misread
+KEPT_FORMAT = 2  # of comparisons and series
 KINDS = ("results", "comparisons", "series")
 FAILED = ".failed"  # in place of .json, for a failure that is stored beside a good record
 STATUSES = ("ok", "oom", "timeout", "unsupported", "error")
@@ -109,7 +110,7 @@ def read_kept(path: Path) -> Record:
         raise Damaged(f"{path} is damaged: it does not match its checksum")
     if name := _unsound(record):
         raise Damaged(f"{path} is damaged: {name!r} is missing or of the wrong type")
-    return record
+    return upgrade(record)
 
 
 def read_any(path: Path) -> Record:

@@ -15,7 +15,6 @@ import pandas as pd
 import torch
 from torch._dynamo.utils import get_compilation_metrics
 
-from stepbench import aliases
 from stepbench.processes.packing import unpack
 from stepbench.results.traces.analysis import Analysis
 from stepbench.results.traces.causes import Cause
@@ -212,6 +211,3 @@ def run(
     peak = memory.Peak()
     build, params, _ = unpack(payload)
     return examine(case.build_step(build, params), trace, limit, cells, peak, timed)
-
-
-__getattr__ = aliases.retired(__name__, on_device="profiling")

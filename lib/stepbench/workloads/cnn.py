@@ -17,7 +17,6 @@ from stepbench.workloads.precision import Precision, search_kernels, select
 
 CLASSES = 1000
 MAX_BATCH = 2**20
-models, default_size = zoo.torchvision_models, zoo.default_size  # released under these names
 
 # The 32 models of pytorch-gpu-benchmark.
 CLASSIC = (

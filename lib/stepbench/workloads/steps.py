@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -136,9 +135,3 @@ def make(
     step = search if searches else train
     vars(step).update(items=items, counters=counters, notes=notes)
     return step
-
-
-def __getattr__(name: str) -> Any:
-    if name == "some_loss":  # It was released here.
-        return import_module("stepbench.workloads.objectives").Objective({})
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -26,7 +26,7 @@ from stepbench.processes import remote
 from stepbench.processes.packing import pack, prepared
 from stepbench.processes.worker import Args, Result, Worker, start_server
 from stepbench.progress import progress_bar
-from stepbench.results.comparison import Comparison
+from stepbench.results.comparison import THRESHOLD, Comparison
 from stepbench.results.estimates import round_times
 from stepbench.schema import Check
 from stepbench.timing import loops
@@ -34,7 +34,7 @@ from stepbench.workloads import user_model
 
 SECONDS = {"infer": 180, "fwd-bwd": 600, "train": 600}
 COMPILE_S = 900  # more seconds, with `compile`
-MIN_GAIN = math.log1p(comparing.THRESHOLD)
+MIN_GAIN = math.log1p(THRESHOLD)
 CLEAR_GAIN = 0.3  # A log speed-up this large needs no second round.
 MAX_ROUNDS, ROUND_S = 8, 0.3  # in one screening
 MAX_VISITS = 5  # screenings of one change
@@ -142,7 +142,7 @@ class Bench:
         kept = comparing.obtain(sides, seconds, None, None, progress=progress and "confirm")
         if kept.error:
             raise kept.error
-        return Comparison(kept.record, "tuned", comparing.THRESHOLD)
+        return Comparison(kept.record, "tuned", THRESHOLD)
 
 
 def _doubt(result: Comparison) -> str | None:

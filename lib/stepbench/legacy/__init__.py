@@ -1,4 +1,0 @@
-"""Code that only the first release's notebooks use. It is frozen, and nothing current imports it.
-
-`stepbench.aliases` leads their import paths here.
-"""
