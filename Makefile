@@ -1,6 +1,6 @@
 # `make` alone lists the targets.
 .DEFAULT_GOAL := help
-.PHONY: help setup report validate render lab test test-fast test-gpu lint doctor bench data
+.PHONY: help setup report validate render lab test test-fast test-release test-gpu lint bytecode doctor bench data
 
 PYTHON ?= python3
 
@@ -47,6 +47,7 @@ help:
 	@echo 'make lab        open the tour and the other notebooks in JupyterLab'
 	@echo 'make test       lint, type-check and test'
 	@echo 'make test-fast  run ruff and the tests that start few processes; 2 to 3 minutes'
+	@echo 'make test-release  run the tests that are slow by nature, before a release'
 	@echo 'make test-gpu   run the tests that need a GPU'
 	@echo 'make doctor     check this machine, and print what a bug report needs'
 	@echo 'make bench      measure stepbench against its own targets [ONLY=name]'
@@ -95,12 +96,21 @@ lint: $(READY)
 	$(PY) -m mypy
 
 # Waiting threads must sleep, or each half of the tests would spin on the other's core.
-test: lint
-	OMP_WAIT_POLICY=passive $(PY) -m pytest --numprocesses=2 --dist=worksteal
+PARALLEL := OMP_WAIT_POLICY=passive $(PY) -m pytest --numprocesses=2 --dist=worksteal
+
+# Hundreds of processes import these, even where Python is told to write no bytecode.
+bytecode: $(READY)
+	@$(PY) -m compileall -q lib tests
+
+test: lint bytecode
+	$(PARALLEL) -m 'not release'
+
+test-release: bytecode
+	$(PARALLEL) -m release
 
 test-fast: $(READY)
 	$(PY) -m ruff check
-	$(PY) -m pytest -m 'not slow'
+	$(PY) -m pytest -m 'not slow and not release'
 
 # With ENV=active it installs nothing, so it also runs where Jupyter is absent.
 test-gpu: $(filter .venv/.ready,$(READY))

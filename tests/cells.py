@@ -1,18 +1,19 @@
 """Run a study's cells in this process, with edits, and collect what they show."""
 
-import json
+import math
 import os
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from stepbench.report import display, findings, studies, study
+from stepbench.report import building, display, findings, measuring, studies, study
+from stepbench.report import parameters as notebooks
 
 
 def run_cells(notebook, out, edits=(), **parameters):
     """Each edit is (old, new), and must match in exactly one cell."""
-    cells = json.loads(studies.source(notebook).read_text())["cells"]
-    cells = [(c["metadata"], "".join(c["source"])) for c in cells if c["cell_type"] == "code"]
+    cells = notebooks.load(studies.source(notebook)).cells
+    cells = [(cell.metadata, cell.source) for cell in cells if cell.cell_type == "code"]
     for old, new in edits:
         assert sum(old in source for _, source in cells) == 1, old
         cells = [(metadata, source.replace(old, new)) for metadata, source in cells]
@@ -51,3 +52,12 @@ def run_cells(notebook, out, edits=(), **parameters):
             os.chdir(before)
     shown.text = " ".join(shown.texts)
     return shown
+
+
+def measure_pages(out, pages, end=math.inf):
+    """Measure as a report does, but run the pages here. Return what each shows, by its key."""
+    building._write_manifest(out, pages, [])
+    prepared = {page.name: building._prepared(out, page, True) for page in pages}
+    assert measuring.measure(prepared, out, end) == dict.fromkeys(prepared)
+    sources = {name: each.path.name for name, each in studies.shipped().items()}
+    return {page.key: run_cells(sources[page.study], out, **page.parameters) for page in pages}

@@ -1,20 +1,72 @@
 import os
 import time
+from functools import wraps
 from pathlib import Path
+from unittest.mock import patch
 
+import cloudpickle
 import psutil
 import pytest
 import torch
 
+from stepbench.experiments import ceilings
+from stepbench.results import store
 from stepbench.timing import flags
 
 
+@pytest.fixture(scope="session")
+def common(tmp_path_factory):
+    """A folder that all of pytest's processes share."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("STEPBENCH_MAX_DISTURBANCE", "1")  # No test may depend on this machine's load.
+def environment(common):
+    path = Path(__file__).with_name("quick_start"), os.environ.get("PYTHONPATH")
+    variables = {
+        "XDG_CACHE_HOME": str(common / "cache"),
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
+        "STEPBENCH_MAX_DISTURBANCE": "1",  # No test may depend on this machine's load.
+    }
+    with patch.dict(os.environ, variables):
         yield
+
+
+@pytest.fixture(scope="session")
+def once(common):
+    """Return the folder that `build(folder)` fills, once for all processes. Do not change it."""
+
+    def folder_of(name, build):
+        with store.locked(common, name):
+            if not (done := common / f"{name}.done").exists():
+                build(common / name)
+                done.touch()
+        return common / name
+
+    return folder_of
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ceilings_are_measured_once():
+    measure, rates = ceilings._measure, {}
+
+    @wraps(measure)
+    def remembered(*question):
+        if repr(question) not in rates:
+            rates[repr(question)] = measure(*question)
+        return rates[repr(question)]
+
+    with patch.object(ceilings, "_measure", remembered):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def workloads_travel_by_value(request):
+    """Otherwise each worker would import the test's module, and all that this imports."""
+    cloudpickle.register_pickle_by_value(request.module)
+    yield
+    cloudpickle.unregister_pickle_by_value(request.module)
 
 
 @pytest.fixture

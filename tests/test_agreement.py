@@ -113,6 +113,7 @@ def test_a_fault_that_the_loss_does_not_show_is_found(shared, fault):
     assert judge(partial(training, **shared), partial(training, **shared | fault))["same"] is False
 
 
+@pytest.mark.release
 def test_a_deep_network_amplifies_rounding_and_still_tells_a_fault_from_it():
     def resnet(layout=torch.contiguous_format, lr=0.01):
         model = torchvision.models.resnet50(num_classes=10).to(memory_format=layout)

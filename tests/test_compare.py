@@ -11,15 +11,22 @@ import psutil
 import pytest
 import torch
 from pytest import approx
+from scipy.stats import mstats
 
 import stepbench as sb
 from simulated import install
 from stepbench.experiments import rounds
+from stepbench.processes import worker
 from stepbench.results.estimates import verdict
 from stepbench.results.upgrading import upgrade
 from stepbench.timing import stats
 
 RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    RANDOM.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 def simulated(speedup=1.0, bias=0.04, count=20, seconds=5, name="candidate", same=True):
@@ -88,8 +95,6 @@ def test_verdicts(speedup, interval, word):
 
 
 def test_the_trimmed_interval_agrees_with_scipy():
-    from scipy.stats import mstats  # Every worker imports this module, and this import is slow.
-
     values = RANDOM.standard_t(2, 100)
     centre, half = stats.trimmed_interval(values.tolist(), 0.95)
     assert (centre - half, centre + half) == approx(mstats.trimmed_mean_ci(values), abs=0.005)
@@ -192,7 +197,7 @@ def test_settings_stay_on_their_side_and_each_round_builds_anew(tmp_path):
     assert result.check.startswith("unchecked")
     assert len(list(tmp_path.iterdir())) == 2 * (2 + len(result.round_speedups))  # check, pass
     assert not torch.backends.cudnn.benchmark
-    assert [server.children() for server in psutil.Process().children()] == [[]]
+    assert psutil.Process(worker.start_server().process.pid).children() == []
 
 
 @pytest.mark.slow

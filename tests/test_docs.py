@@ -7,29 +7,43 @@ from pathlib import Path
 
 import pytest
 
+from stepbench.experiments import measuring
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLES = {
+    "README.md": "parameter updates agree",
+    "docs/profiling.md": "activations",
+    "docs/transformers.md": "MFU",
+    "docs/prediction.md": "RTX 4090",
+    "docs/ani.md": "384",
+    "docs/ode.md": ": converged",
+    "docs/gpus.md": "efficiency",
+    "docs/tuning.md": "data",
+    "docs/api.md": "peak_share",
+    "docs/studies.md": "against left first: right first",
+}
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("page", "words"),
-    [
-        ("README.md", "parameter updates agree"),
-        ("docs/profiling.md", "activations"),
-        ("docs/transformers.md", "MFU"),
-        ("docs/prediction.md", "RTX 4090"),
-        ("docs/ani.md", "384"),
-        ("docs/ode.md", ": converged"),
-        ("docs/gpus.md", "efficiency"),
-        ("docs/tuning.md", "data"),
-        ("docs/api.md", "peak_share"),
-        ("docs/studies.md", "against left first: right first"),
-    ],
-)
-def test_the_examples_run(page, words, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
-    assert words in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+@pytest.mark.parametrize(("page", "words"), EXAMPLES.items())
+def test_the_examples_run(page, words, tmp_path, monkeypatch, capsys):
+    """Every budget is cut short here, and the next test runs them as they are printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(measuring, "duration", lambda name, s: 0.05 if name == "seconds" else s)
+    exec(code_in(page), {"__name__": "__main__"})
+    assert words in capsys.readouterr().out
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("page", "words"), EXAMPLES.items())
+def test_the_examples_run_as_scripts(page, words, tmp_path):
+    command = [sys.executable, "-c", code_in(page)]
+    assert words in subprocess.check_output(command, cwd=tmp_path, text=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,7 +1,5 @@
 """What a notebook's user sees, in a real kernel."""
 
-import os
-
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -32,26 +30,25 @@ def broken(n=0):
 """
 
 
-def outputs(cells, folder, monkeypatch, measure=None):
-    """Each cell's outputs. `measure` is the value of the variable that a report sets."""
+def outputs(cells, folder, monkeypatch):
+    """Each cell's outputs, in a kernel that no report has started."""
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     with execution.kernel_environment(False) as variables:
-        for name, value in (variables | {MEASURE: measure or ""}).items():
-            monkeypatch.setenv(name, value)
-        if measure is None:
-            del os.environ[MEASURE]
+        for name in variables.keys() - {MEASURE}:
+            monkeypatch.setenv(name, variables[name])
         client = NotebookClient(notebook, kernel_name=execution.KERNEL, allow_errors=True)
         client.execute(cwd=str(folder))
     return [cell.outputs for cell in notebook.cells]
 
 
-@pytest.mark.parametrize(("measure", "stream"), [(None, "stdout"), ("1", "stderr"), ("", "stderr")])
-def test_progress_goes_to_stderr_only_in_a_report(measure, stream, tmp_path, monkeypatch):
-    (shown,) = outputs([MEASURING], tmp_path, monkeypatch, measure)
-    assert {output.get("name") for output in shown} == {stream}
-    text = "".join(output.text for output in shown)
-    for words in ("build: 1/1", "compare: ", "reusing 1 stored case", "building"):
-        assert words in text
+def test_progress_goes_to_stderr_only_in_a_report(tmp_path, monkeypatch):
+    in_a_report = [f"import os; os.environ[{MEASURE!r}] = {v!r}{MEASURING}" for v in ("1", "")]
+    cells = outputs([MEASURING, *in_a_report], tmp_path, monkeypatch)
+    for shown, stream in zip(cells, ("stdout", "stderr", "stderr"), strict=True):
+        assert {output.get("name") for output in shown} == {stream}
+        text = "".join(output.text for output in shown)
+        for words in ("build: 1/1", "compare: ", "reusing 1 stored case", "building"):
+            assert words in text
 
 
 def test_an_error_in_a_cells_step_shows_its_source_line(tmp_path, monkeypatch):

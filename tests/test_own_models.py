@@ -67,9 +67,13 @@ def test_a_model_from_a_file_is_measured_again_after_an_edit(net, tmp_path, monk
 
 
 @pytest.mark.slow
-def test_a_module_in_the_working_folder_goes_through_a_report(net):
-    command = [sys.executable, "-P", "-m", "stepbench", "report", "--study=cnn,scaling"]
-    command += ["--profile=smoke", "--model=net:build", "--input=28", "--workers=1"]
+@pytest.mark.parametrize(
+    "options",
+    ["--study=cnn", pytest.param("--study=scaling --workers=1", marks=pytest.mark.release)],
+)
+def test_a_module_in_the_working_folder_goes_through_a_report(net, options):
+    command = [sys.executable, "-P", "-m", "stepbench", "report", *options.split()]
+    command += ["--profile=smoke", "--model=net:build", "--input=28"]
     subprocess.run(command, cwd=net.parent, check=True)
     cases = sb.load(net.parent / "reports/local-smoke")
     assert set(zip(cases.model, cases.status, strict=True)) == {("net:build", "ok")}

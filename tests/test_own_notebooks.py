@@ -6,12 +6,13 @@ import shutil
 import nbformat
 import papermill
 import pytest
-from nbformat.v4 import new_code_cell, new_notebook
+from nbformat.v4 import new_notebook
 
 import stepbench as sb
 from stepbench.cli import main
 from stepbench.report import guard, parameters, studies
 from stepbench.report.run import Run, executing
+from toy_study import write
 
 STUDY = """
 from stepbench.report.display import say
@@ -36,13 +37,6 @@ try:
 except sb.MeasurementError as error:
     print(error.status)
 """
-
-
-def write(path, defaults, *cells):
-    first = new_code_cell(defaults, metadata={"tags": ["parameters"]})
-    path.parent.mkdir(exist_ok=True)
-    nbformat.write(new_notebook(cells=[first, *map(new_code_cell, cells)]), path)
-    return path
 
 
 def planned(path, profile=None, devices=None, precisions=None, ours=None, **options):
@@ -108,22 +102,23 @@ def test_no_line_of_the_parameters_cell_is_silently_overridden(tmp_path):
     ]
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    top = tmp_path_factory.mktemp("own")
+def build(top):
+    top.mkdir()
     study = write(top / "work/widths.ipynb", "device = 'cpu'\nwidths = [1, 2]\nseconds = 1", STUDY)
     plain = write(top / "work/plain.ipynb", "seconds = 5\nbatch = 3\nout = 'beside.txt'", PLAIN, "")
     (top / "work/beside.py").write_text("def build():\n    return lambda: sum(range(99))\n")
     (top / "work/beside.txt").write_text("a file beside it")
     argv = [f"--notebook={study}", f"--notebook={plain}", "--seconds=0.05", f"--out={top / 'run'}"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(top / "cache"))
-        assert main(["report", *argv]) == 0
-        yield top / "run"
+    assert main(["report", *argv]) == 0
+
+
+@pytest.fixture
+def built(once):
+    return once("own notebooks", build) / "run"
 
 
 @pytest.mark.slow
-def test_the_pages_hold_what_was_measured_and_validate_elsewhere(built, tmp_path):
+def test_the_pages_hold_what_was_measured_and_render_elsewhere(built, tmp_path):
     index, page = ((built / f"{name}.html").read_text() for name in ("index", "plain"))
     assert 'href="widths-cpu.html">Widths: cpu</a>.</strong> It has &lt;2&gt; cases.' in index
     assert "How much is added up." in index and 'href="plain.html"' in index
@@ -133,20 +128,33 @@ def test_the_pages_hold_what_was_measured_and_validate_elsewhere(built, tmp_path
         assert str(built.parent).encode() not in path.read_bytes(), path
 
     moved = shutil.copytree(built, tmp_path / "moved")
-    assert main(["render", f"--out={moved}"]) == 0
+    assert main(["render", f"--out={moved}"]) == 0  # It replays each of a user's pages under nbval.
     assert (moved / "plain.html").read_text() == page
-    assert main(["validate", f"--out={moved}"]) == 0
 
 
 @pytest.mark.slow
-def test_render_does_not_run_a_notebook_from_another_machine(built, tmp_path, monkeypatch, capsys):
+def test_a_users_page_runs_only_where_it_was_made_or_is_trusted(
+    built, tmp_path, monkeypatch, capsys
+):
     moved = shutil.copytree(built, tmp_path / "moved")
-    write(moved / "notebooks/plain.ipynb", "seconds = 1", "open('ran', 'w')")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert main(["render", f"--out={moved}"]) == 2
-    assert "plain.ipynb" in (said := capsys.readouterr().err) and "--trust" in said
-    assert not (moved / "ran").exists()
-    assert (moved / "plain.html").read_text() == (built / "plain.html").read_text()
+    for path in (moved / "widths-cpu.ipynb", moved / "notebooks/widths.ipynb"):
+        notebook = nbformat.read(path, 4)
+        notebook.cells[-1].source += f"\nopen({str(tmp_path / 'ran')!r}, 'w').close()"
+        nbformat.write(notebook, path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    joining = ["join", str(moved), str(built), f"--out={tmp_path / 'joined'}"]
+    for words in (["validate", f"--out={moved}"], ["render", f"--out={moved}"], joining):
+        assert main(words) != 0
+        said = capsys.readouterr().err
+        assert "widths" in said and "is not stepbench's" in said and "--trust" in said
+    assert not (tmp_path / "ran").exists()
+    assert (moved / "widths-cpu.html").read_text() == (built / "widths-cpu.html").read_text()
+    manifest = json.loads((moved / "run.json").read_text())
+    del manifest["pages"][1]  # That page needs the files that were beside it.
+    (moved / "run.json").write_text(json.dumps(manifest))
+    assert main(["render", f"--out={moved}", "--trust"]) == 0
+    assert (tmp_path / "ran").exists()
+    assert main(["validate", f"--out={moved}"]) == 0
 
 
 @pytest.mark.slow

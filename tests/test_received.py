@@ -85,31 +85,7 @@ def test_nothing_is_imported_from_a_run_and_join_copies_no_html(tmp_path, monkey
     assert [p for p in copied if p.suffix == ".py" or b"<script>theirs" in p.read_bytes()] == []
 
 
-@pytest.mark.slow
-def test_a_users_page_runs_only_where_it_was_made_or_is_trusted(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MARKER", str(marker := tmp_path / "marker"))
-    cells = [nbformat.v4.new_code_cell("n = 1", metadata={"tags": ["parameters"]})]
-    cells.append(nbformat.v4.new_code_cell("import os\nopen(os.environ['MARKER'], 'w').close()"))
-    nbformat.write(nbformat.v4.new_notebook(cells=cells), "mine.ipynb")
-    assert (
-        main(["report", "--notebook=mine.ipynb", "--out=run"])
-        == main(["validate", "--out=run"])
-        == 0
-    )
-
-    marker.unlink()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
-    joining = ["join", "run", str(empty_run(tmp_path / "other")), "--out=joined"]
-    for words in (["validate", "--out=run"], ["render", "--out=run"], joining):
-        capsys.readouterr()
-        assert main(words) != 0
-        said = capsys.readouterr().err
-        assert "mine.ipynb is not stepbench's" in said and "--trust" in said
-    assert not marker.exists()
-    assert main(["validate", "--out=run", "--trust"]) == 0 and marker.exists()
-
-
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.release) for seed in range(1, 5))]
 VALUES = [
     None,
     True,
@@ -159,7 +135,7 @@ def survives(path, read, trials, seed):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("run", [FROZEN, COMMITTED], ids=["first", "latest"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_edit_of_a_record_ends_in_a_traceback(run, seed, tmp_path):
     def cases():
         table = sb.load(tmp_path / "results")
@@ -177,7 +153,7 @@ def test_no_edit_of_a_record_ends_in_a_traceback(run, seed, tmp_path):
         survives(path, readers.get(kind, lambda path=path: record.read_any(path)), 150, seed)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_edit_of_a_manifest_or_a_plan_ends_in_a_traceback(seed, tmp_path):
     def read():
         for page in building.read_manifest(tmp_path)[0]:

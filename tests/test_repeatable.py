@@ -217,14 +217,17 @@ def test_a_ceiling_needs_two_undisturbed_tries_that_agree(monkeypatch):
         monkeypatch.setattr(ceilings.sharing.Worker, "call", lambda *_, **__: next(answers))
         monkeypatch.setattr(ceilings.sharing.Worker, "__init__", lambda *_: None)
         monkeypatch.setattr(ceilings.sharing.Worker, "close", lambda _: None)
-        return ceilings._measure("cpu", "float32", {})
+        return ceilings._measure.__wrapped__("cpu", "float32", {})
 
     assert rate((2.8, 0), (140, 0), (147, 0)) == 147
     assert rate((2.8, 0.5), (2.9, 0.5), (140, 0), (130, 0)) == 140
     assert rate(*[(2.8, 0.5)] * 5) is None
 
 
-def test_all_sweeps_into_a_folder_have_one_ceiling(tmp_path):
+def test_all_sweeps_into_a_folder_have_one_ceiling(tmp_path, monkeypatch):
+    rates = itertools.count(1e11, 1e9)
+    monkeypatch.setattr(ceilings, "_measure", lambda *_: next(rates))
+
     def build(size, search):
         torch.backends.cudnn.benchmark = search
         x = torch.ones(size, size)

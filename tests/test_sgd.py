@@ -78,9 +78,12 @@ def test_no_step_leaves_a_tensor_on_the_host():
         assert census.take(step)["devices"] == ["meta"]
 
 
-@pytest.mark.slow
-def test_the_network_is_singas_and_learns():
+def test_the_network_is_singas():
     assert sum(p.numel() for p in mnist.network().parameters()) == 431_080
+
+
+@pytest.mark.release
+def test_the_network_learns():
     epoch = mnist.epoch("in-place", "cpu")
     first, *_, last = (epoch() for _ in range(4))
     assert last["loss"] < first["loss"] / 3

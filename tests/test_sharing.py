@@ -1,12 +1,10 @@
 """Jobs that share a worker: nothing leaks from one to the next, and a crash costs one."""
 
 import os
-import sys
 import threading
 import time
 from importlib import import_module
 
-import cloudpickle
 import pytest
 import torch
 
@@ -22,14 +20,6 @@ def pid():
 def job(function):
     with sharing.lease() as worker:
         return worker.call(remote.case.value, pack(function, {}), timeout=120)
-
-
-@pytest.fixture(autouse=True)
-def by_value():
-    """A worker that imported this module would count as changed."""
-    cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    yield
-    cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
 
 
 def test_a_clean_worker_goes_on_with_its_flags_and_seeds_set_back(gone):

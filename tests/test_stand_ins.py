@@ -12,9 +12,9 @@ import torch
 import torchvision
 
 import stepbench as sb
-from stepbench.cli import main
-from stepbench.processes import machine, worker
-from stepbench.report import building, findings, parameters, studies
+from cells import measure_pages
+from stepbench.processes import machine, preflight, worker
+from stepbench.report import parameters, studies
 from stepbench.report.run import Run
 from stepbench.workloads import cnn as cnn_workload
 from stepbench.workloads import scaling
@@ -102,10 +102,18 @@ def searches(log):
     return count
 
 
+def quick(out, chosen):
+    """Measure these studies' quick profile on the card, and return what each page shows."""
+    pages = studies.plan(chosen.split(), None, None, None, {"seconds": 0.01})
+    preflight.launch(device for page in pages for device in page.devices)
+    shown = measure_pages(out, pages)
+    assert not any("Not measured in this run" in page.finding.sentence for page in shown.values())
+    return shown
+
+
 def test_quick_on_an_h100_is_whole_and_starts_few_processes(card, smaller, tmp_path, capsys):
     log, out = card("H100"), tmp_path / "run"
-    chosen = "--study=cnn scaling sgd ani ode published"  # The next test has the others.
-    assert main(["report", "--seconds=0.01", chosen, f"--out={out}"]) == 0
+    shown = quick(out, "cnn scaling sgd ani ode published")  # The next test has the others.
     run = Run(out)
     overview, cases = run.overview(), run.cases()
     with capsys.disabled():
@@ -128,26 +136,23 @@ def test_quick_on_an_h100_is_whole_and_starts_few_processes(card, smaller, tmp_p
     # The same case holds the same memory, whatever ran before it in its process.
     assert (cnn.groupby(["mode", "precision"]).peak_memory.nunique() == 1).all()
 
-    page = (out / "02_scaling-cuda-0.html").read_text()
+    page = shown["scaling cuda:0"].text
     assert "fits, and" in page and "does not." in page
-    assert "not synchronised" in (out / "03_sgd-cuda-0.html").read_text()
-    assert "Not measured in this run" not in (out / "index.html").read_text()
-    claims = [each.claim for each in findings.gather(out) if "fp16" in each.key]
-    assert "that both have" in claims[0].why
+    assert "not synchronised" in " ".join(shown["sgd cuda:0"].tables)
+    assert "that both have" in shown["cnn cuda:0 fp16"].finding.claim.why
 
 
 def test_the_transformer_and_prediction_pages_on_an_h100(card, smaller, tmp_path, capsys):
     log, out = card("H100"), tmp_path / "run"
-    assert main(["report", "--seconds=0.01", "--study=transformer prediction", f"--out={out}"]) == 0
+    shown = quick(out, "transformer prediction")
     with capsys.disabled():
         print(f"\n{len(log('process'))} more processes")
     overview = Run(out).overview()
     assert set(overview.status) == {"ok"}, overview.values
     assert len(log("process")) <= 30
     assert set(Run(out).cases().precision) == {"fp32", "amp-bf16", "bf16"}
-    page = (out / "08_transformer-cuda-0.html").read_text()
+    page = shown["transformer cuda:0"].text
     assert "Adding mixed precision" in page and "longer with torch.compile" in page
-    assert "Not measured in this run" not in (out / "index.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -158,12 +163,15 @@ def test_the_transformer_and_prediction_pages_on_an_h100(card, smaller, tmp_path
         ("ROCm", {"fp32", "fp16", "fp64", "amp-bf16"}, False, "rocm"),
     ],
 )
-def test_each_card_gets_what_it_can_run(card, tmp_path, name, precisions, search, versions):
+def test_each_card_gets_what_it_can_run(card, name, precisions, search, versions):
     log = card(name)
-    options = {"models": ["resnet18"], "modes": ["train"], "size": [32], "seconds": 0.01}
-    out = tmp_path / "run"
-    assert building.report(out, studies.plan(["cnn"], None, None, None, options)) == []
-    cases = sb.load(out)
+    pages = studies.plan(["cnn"], None, None, None, {})
+    grid = {
+        "model": "resnet18",
+        "size": 32,
+        "precision": [p.parameters["precision"] for p in pages],
+    }
+    cases = sb.sweep(cnn_workload.build, grid, seconds=0.01, progress=False)
     assert (set(cases.precision), set(cases.status)) == (precisions, {"ok"})
     assert bool(log("search")) is search
     assert cases[versions].notna().all()

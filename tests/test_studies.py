@@ -108,6 +108,45 @@ def test_the_knee_and_the_gain_of_workers(run):
     assert "batch 16 in all), 2 workers train on 2.00x" in shown.text
 
 
+@pytest.mark.parametrize(
+    ("notebook", "words"),
+    [
+        ("01_cnn.ipynb", "Not measured in this run"),
+        ("02_scaling.ipynb", "Not measured in this run"),
+        ("03_sgd.ipynb", "this run does not hold it"),
+        ("04_ani.ipynb", "this run does not hold it"),
+        ("05_ode.ipynb", "this run does not hold it"),
+    ],
+)
+def test_a_page_without_its_results_says_so(run, notebook, words):
+    assert words in run_cells(notebook, run.folder, device="cuda:0").text
+
+
+def test_an_unsynchronised_timer_is_held_against_one_that_waits(run):
+    for name, seconds in (("waited", 0.01), ("unwaited", 0.001)):
+        phases = dict.fromkeys(("forward", "backward", "optimizer"), seconds)
+        steps = [{"seconds": 3 * seconds, "phases": phases, "values": {}}] * 4
+        series = {"status": "ok", "steps": steps, "environment": {}}
+        store.write_record(run.folder / f"series/{name}.json", series)
+        run.note(f"sgd cuda:0 timer {name}", "series", [(f"{name}.json", False)])
+    tables = run_cells("03_sgd.ipynb", run.folder, device="cuda:0").tables
+    assert "step 30.0 ms 3.00 ms 10%" in " ".join(" ".join(tables).split())
+
+
+def test_a_planted_run_on_four_gpus_is_judged(run):
+    for part, totals in (("dgx", (16, 32)), ("classic", (48,))):
+        cases = [case(workers=gpus, global_batch=total) for total in totals for gpus in (1, 4)]
+        plant(run, f"scaling cuda:0 {part}", *((each, 1) for each in cases))
+    for path in run.folder.glob("results/*"):
+        seconds = 0.01 * (stored := record.read_json(path))["params"]["workers"]
+        times = {"samples": [seconds + 0.5] * 5, "phases": {"transfer": 0.5, "other": seconds}}
+        store.write_json(path, stored | times)
+    shown = run_cells("02_scaling.ipynb", run.folder, device="cuda:0", profile="full")
+    assert "40.0 ms (0.25x)" in " ".join(shown.tables)
+    assert shown.finding.claim.verdict == REPRODUCED
+    assert shown.finding.claim.why.startswith("four GPUs have 0.250x")
+
+
 def test_singas_claim_is_judged_on_its_step_and_amdahls_law_holds(tmp_path):
     shown = run_cells("03_sgd.ipynb", shutil.copytree(FROZEN, tmp_path / "run"))
     singa, steps = shown.names["singa"], shown.names["steps"]

@@ -1,7 +1,6 @@
 """A report's queue: the order of its jobs, its time limit, and going on from there."""
 
 import argparse
-import json
 import time
 from types import SimpleNamespace
 
@@ -10,6 +9,8 @@ import pytest
 
 import simulated
 import stepbench as sb
+import toy_study
+from cells import measure_pages
 from stepbench.cli import arguments, main
 from stepbench.experiments import queueing, storage, sweeping
 from stepbench.processes import worker
@@ -54,7 +55,7 @@ def clock(monkeypatch):
 def report(folder, end, monkeypatch, profile="smoke", fresh=False):
     """Two pages, whose cases have their size as their rank."""
 
-    def build(size):  # As a local function, it spares each worker this module's imports.
+    def build(size):
         host, _ = simulated.install()
         return lambda: host.work(0.001)
 
@@ -106,29 +107,29 @@ def test_going_on_finishes_a_fresh_run(tmp_path, clock, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_report_that_had_no_time_is_valid_says_so_and_goes_on(tmp_path, tmp_path_factory, capsys):
-    options = ["--profile=smoke", "--device=cpu", f"--out={tmp_path}"]
-    assert main(["report", *options, "--time=1s"]) == 0
-    assert "Run the same command to go on" in capsys.readouterr().err
+def test_a_report_that_had_no_time_is_valid_says_so_and_goes_on(tmp_path, capsys):
+    options = ["--device=cpu", f"--out={(out := tmp_path / 'run')}"]
+    reader = "from stepbench.report.run import Run\nprint(len(Run(out).cases('toy')), 'cases')"
+    mine = toy_study.write(tmp_path / "mine.ipynb", "out = '.'", reader)
+    with toy_study.shipped(tmp_path / "notebooks"):
+        assert main(["report", *options, "--time=1s"]) == 0
+        assert "Run the same command to go on" in capsys.readouterr().err
+        assert set(Run(out).overview().status) == {"postponed"}
+        assert "The time limit left" in (out / "index.html").read_text()
+        assert main(["validate", f"--out={out}"]) == 0
+        assert main(["report", *options, "--study=toy", f"--notebook={mine}", "--time=2h"]) == 0
+    assert "2 cases" in (out / "mine.html").read_text()
+    assert set(Run(out).overview().status) == {"ok"}
+    assert "time limit" not in (out / "index.html").read_text()
+
+
+@pytest.mark.slow
+def test_no_study_fails_or_judges_a_claim_when_all_its_results_are_postponed(tmp_path):
+    pages = studies.plan(None, "smoke", ["cpu"], None, {})
+    shown = measure_pages(tmp_path, [page for page in pages if not page.optional], end=0)
     assert set(Run(tmp_path).overview().status) == {"postponed"}
-    assert "The time limit left" in (tmp_path / "index.html").read_text()
-    assert not any(
-        page["failure"] for page in json.loads((tmp_path / "run.json").read_text())["pages"]
-    )
-    assert all(
-        each.claim.verdict == findings.NOT_TESTABLE
-        for each in findings.gather(tmp_path)
-        if each.claim
-    )
-    assert main(["validate", f"--out={tmp_path}"]) == 0
-    reader = "from stepbench.report.run import Run\nprint(len(Run(out).cases('cnn')), 'cases')"
-    mine = notebook("out = '.'", reader)
-    mine.cells[0].metadata["tags"] = ["parameters"]
-    nbformat.write(mine, path := tmp_path_factory.mktemp("own") / "mine.ipynb")
-    assert main(["report", *options, "--study=cnn", f"--notebook={path}", "--time=2h"]) == 0
-    assert "2 cases" in (tmp_path / "mine.html").read_text()
-    assert set(Run(tmp_path).overview().status) == {"ok"}
-    assert "time limit" not in (tmp_path / "index.html").read_text()
+    claims = [page.finding.claim for page in shown.values() if page.finding.claim]
+    assert {claim.verdict for claim in claims} == {findings.NOT_TESTABLE}
 
 
 def notebook(*cells):
@@ -159,10 +160,8 @@ def test_pages_that_share_a_kernel_keep_their_own_variables_settings_and_failure
 
 @pytest.mark.slow
 def test_a_users_page_is_stopped_at_the_limit_and_the_report_is_valid(tmp_path):
-    mine = notebook("hours = 1", "import time; time.sleep(3600 * hours)")
-    mine.cells[0].metadata["tags"] = ["parameters"]
-    nbformat.write(mine, tmp_path / "mine.ipynb")
-    pages = studies.plan(None, None, None, None, {}, [tmp_path / "mine.ipynb"])
+    mine = toy_study.write(tmp_path / "mine.ipynb", "hours = 1", "import time; time.sleep(3600)")
+    pages = studies.plan(None, None, None, None, {}, [mine])
     assert building.report(out := tmp_path / "run", pages, end=time.monotonic()) == []
     assert "left the page mine for later" in (out / "index.html").read_text()
     assert main(["validate", f"--out={out}"]) == 0

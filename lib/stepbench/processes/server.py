@@ -58,8 +58,10 @@ def _preload() -> bool:
     more = sys.stdin.read().split()
     if sys.platform != "linux":  # Metal and Objective-C do not survive a fork.
         return False
+    gc.disable()  # Collecting would add a third to the time of these imports.
     for module in PRELOAD:
         import_module(module)
+    gc.enable()
     if more and not _import_for_script(more):
         return False
     gc.collect()
