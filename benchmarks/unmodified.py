@@ -1,29 +1,34 @@
 """Unmodified scripts: against their own stopwatches and TraceML, and through `ab` and `tune`."""
 
+import gc
 import json
+import math
 import os
 import re
 import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
-from itertools import chain
 from multiprocessing.connection import Listener
 from pathlib import Path
-from statistics import fmean, geometric_mean, median
+from statistics import fmean, median
 from textwrap import indent
+
+import numpy as np
 
 import stepbench as sb
 from common import Result, elapsed, install, stepbench
 from stepbench.processes import remote
 from stepbench.processes.packing import pack, prepared
 from stepbench.processes.worker import Worker
-from stepbench.timing import devices, stats
+from stepbench.timing import case, devices, memory, sampling, stats
 from stepbench.timing.clock import Clock
+from stepbench.workloads.script.command import Launch
 
 SCRIPTS = Path(__file__).parents[1] / "tests" / "scripts"
 SIZE = {"WIDTH": "512", "BATCH": "64"}
@@ -31,6 +36,9 @@ STYLES = dict.fromkeys(("plain", "accumulating", "adversarial", "scaled", "closu
 STYLES |= dict.fromkeys(("by_hand", "inference", "compiled", "with_lightning"), SIZE)
 STYLES |= {"with_trainer": {"WIDTH": "64", "BATCH": "8"}}
 MODES = {"inference": "infer"}  # Otherwise its first run would go on until its first turn.
+# The steps in a turn, if not 8. A turn then takes about 50 ms.
+STRETCHES = {"inference": 24, "accumulating": 4, "by_hand": 4}
+STRETCHES |= dict.fromkeys(("adversarial", "closure", "with_trainer"), 3)
 PAIRS = 6
 FRAMEWORKS = "transformers>=4.46,<6", "accelerate", "lightning>=2.6"
 
@@ -51,81 +59,111 @@ def _own_step(command: list[str], first: int, last: int, **variables: str) -> fl
 TURNS = """
 from multiprocessing.connection import Client
 
-STRETCH, judge, began = int(os.environ["STRETCH"]), None, 0.0
+STRETCH, judge, began, waits = int(os.environ["STRETCH"]), None, 0.0, []
 
 def finish_step(loss):
     global judge, began
     ends.append(time.perf_counter())
     if len(ends) % STRETCH == 0:
         judge = judge or Client(os.environ["JUDGE"])
-        judge.send((ends[-2] - began) / (STRETCH - 1))
-        judge.recv()
+        judge.send((ends[-1] - began) / STRETCH)
+        if cores := judge.recv():
+            os.sched_setaffinity(0, cores)
         began = time.perf_counter()
+        waits.append(began - ends[-1])
 """
-TURN_COUNT, LAUNCHES = 16, 3
+WARM_TURNS, TURN_COUNT = 2, 16
+# A process keeps the speed that its heap's layout gives it, so many are needed, each only briefly.
+LAUNCHES = 6
 
 
 def _follow(launch: Callable, stretch: int) -> list[float]:
-    """Time a script as `measure` does. Return each turn's mean step, without the one that waits."""
-    step, clock = launch(), Clock(devices.in_use)
-    seconds = [clock.warm(step)]
-    seconds += [sample.seconds for sample in clock.flow(step, (TURN_COUNT + 1) * stretch - 1)]
-    return [fmean(seconds[at : at + stretch - 1]) for at in range(stretch, len(seconds), stretch)]
+    """Time a script as `watch` does. Return each turn's mean step, without the wait at its end."""
+    gc.unfreeze()
+    memory.Peak()
+    step, clock = case.noting_items(launch(), []), Clock(devices.in_use)
+    seconds, count = [clock.warm(step)], (1 + WARM_TURNS + TURN_COUNT) * stretch - 1
+    if clock.devices:
+        seconds += [sample.seconds for sample in clock.flow(step, count)]
+    else:
+        seconds += sampling.take(clock, step, math.inf, count)
+    spent = np.reshape(seconds, (-1, stretch)).sum(1) - sys.modules["toy"].waits
+    return list(spent[-TURN_COUNT:] / stretch)
 
 
-def _in_turns(
-    files: dict[str, str], stretch: int, peers: list[list[str]], mode: str | None, **size: str
-) -> Iterator[list[tuple[float, ...]]]:
-    """Let main.py take turns under stepbench, alone, and under each peer's command.
-
-    For each launch, yield each turn's mean steps: by stepbench, and by the others' own stopwatches.
-    """
+@contextmanager
+def _project(files: dict[str, str], mode: str | None, **size: str) -> Iterator[Callable]:
+    """Write these scripts to a folder. Yield `_in_turns` for them."""
     with tempfile.TemporaryDirectory() as folder:
         for name, code in (files | {"toy": (SCRIPTS / "toy.py").read_text() + TURNS}).items():
             Path(folder, f"{name}.py").write_text(code)
-        variables = size | {"JUDGE": f"{folder}/judge", "STRETCH": str(stretch)}
-        launch = prepared(sb.script("main.py", cwd=folder, env=variables, mode=mode), {})
-        payload = pack(_follow, {"launch": launch, "stretch": stretch})
-        payload.start = launch.worker_start
-
-        def followed() -> list[float]:
-            with Worker(payload) as worker:
-                return worker.call(remote.case.value, payload, timeout=600)
-
-        run = partial(subprocess.run, env=os.environ | variables, cwd=folder, capture_output=True)
-        others = [partial(run, each) for each in [[sys.executable, "main.py"], *peers]]
-        for _ in range(LAUNCHES):
-            with ThreadPoolExecutor(1 + len(others)) as pool, ExitStack() as stack:
-                judge = stack.enter_context(Listener(variables["JUDGE"]))
-                judge._listener._socket.settimeout(180)  # A script that fails never connects.
-                running = pool.submit(followed)
-                scripts = [stack.enter_context(judge.accept())]
-                for start in others:
-                    pool.submit(start)  # It ends with an error when its connection closes.
-                    scripts.append(stack.enter_context(judge.accept()))
-                for script in scripts:
-                    script.recv()
-                turns = [[(s.send(None), s.recv())[1] for s in scripts] for _ in range(TURN_COUNT)]
-                scripts[0].send(None)
-                ours = running.result()
-            yield [(step, *turn[1:]) for step, turn in zip(ours, turns, strict=True)]
+        unhindered = size | {"JUDGE": f"{folder}/judge", "STRETCH": str(10**9)}
+        launch = prepared(sb.script("main.py", cwd=folder, env=unhindered, mode=mode), {})
+        yield partial(_in_turns, launch)
 
 
-def _agreement(name: str, ratios: list[float], step_s: float) -> Result:
-    error = geometric_mean(ratios) - 1
-    spread = stats.t_quantile(len(ratios) - 1) * stats.standard_error(ratios)
-    words = f"{error:+.1%} ± {spread:.1%} of {step_s * 1e3:.1f} ms"
-    return Result(f"{name}, against its own stopwatch", "within 5%", words, abs(error) <= 0.05)
+def _in_turns(
+    launch: Launch, stretch: int, peers: list[list[str]], cores: set[int] | None = None
+) -> list[np.ndarray]:
+    """Let several runs of main.py under stepbench, as many alone, and each peer take turns.
+
+    Return the mean steps of these three groups, with a row for each process and a column for each
+    turn. The first are by stepbench, and the others by the scripts' own stopwatches.
+    """
+    variables = launch.variables | {"STRETCH": str(stretch)}
+    payload = pack(_follow, {"launch": replace(launch, variables=variables), "stretch": stretch})
+    payload.start = launch.worker_start
+    run = partial(subprocess.run, env=os.environ | variables, cwd=launch.cwd, capture_output=True)
+    with ThreadPoolExecutor(2 * LAUNCHES + len(peers)) as pool, ExitStack() as stack:
+        judge = stack.enter_context(Listener(variables["JUDGE"], backlog=LAUNCHES))
+        judge._listener._socket.settimeout(300)  # A script that fails never connects.
+        workers = [stack.enter_context(Worker(payload)) for _ in range(LAUNCHES)]
+        scripts, running = [], []
+        for worker in workers:
+            running.append(pool.submit(worker.call, remote.case.value, payload, timeout=900))
+            scripts.append(stack.enter_context(judge.accept()))
+        for commands in ([[sys.executable, "main.py"]] * LAUNCHES, peers):
+            for command in commands:
+                pool.submit(run, command)  # It ends with an error when its connection closes.
+            scripts += [stack.enter_context(judge.accept()) for _ in commands]
+        for script in scripts:
+            script.recv()
+        own, order = np.zeros((len(scripts), WARM_TURNS + TURN_COUNT)), np.random.default_rng(0)
+        for turn in range(WARM_TURNS + TURN_COUNT):
+            for number in order.permutation(len(scripts)):
+                scripts[number].send(cores)
+                own[number, turn] = scripts[number].recv()
+        for script in scripts[:LAUNCHES]:
+            script.send(cores)
+        ours = np.array([each.result() for each in running])
+    return [ours, *np.split(own[LAUNCHES:, WARM_TURNS:], [LAUNCHES])]
+
+
+def _mean_and_margin(values: Sequence[float]) -> tuple[float, float]:
+    """Return the mean of independent values, and half the width of its 95% interval."""
+    return fmean(values), stats.t_quantile(len(values) - 1) * stats.standard_error(values)
+
+
+def _agreement(name: str, ratios: list[float], step_s: float, limit: float = 0.05) -> Result:
+    middle, margin = _mean_and_margin(list(map(math.log, ratios)))
+    error = math.expm1(middle)
+    words = f"{error:+.1%} ± {margin:.1%} of {step_s * 1e3:.1f} ms"
+    what = f"{name}, against its own stopwatch"
+    return Result(what, f"within {limit:.0%}", words, abs(error) <= limit)
 
 
 def stopwatch() -> Iterator[Result]:
-    """Each ratio is of one launch's total times, over the same step numbers."""
+    """Each ratio is of two processes' total times, over the same step numbers."""
     install(*FRAMEWORKS[:1], *FRAMEWORKS)
+    every, steps = [], []
     for name, size in STYLES.items():
-        files, mode = {"main": (SCRIPTS / f"{name}.py").read_text()}, MODES.get(name)
-        launches = _in_turns(files, 16, [], mode, **size)
-        means = [list(map(fmean, zip(*turns, strict=True))) for turns in launches]
-        yield _agreement(name, [ours / alone for ours, alone in means], means[-1][1])
+        files = {"main": (SCRIPTS / f"{name}.py").read_text()}
+        with _project(files, MODES.get(name), **size) as in_turns:
+            ours, alone, _ = in_turns(STRETCHES.get(name, 8), [])
+        every += (ratios := list(ours.mean(1) / alone.mean(1)))
+        steps.append(alone.mean())
+        yield _agreement(name, ratios, steps[-1])
+    yield _agreement("the mean of the ten scripts", every, fmean(steps), 0.02)
 
 
 def ranks() -> Iterator[Result]:
@@ -148,12 +186,17 @@ def overhead() -> Iterator[Result]:
     traced += f"    with traceml_ai.trace_step(model):\n{indent(''.join(step), '    ')}{last}"
     peer = [str(Path(sys.executable).with_name("traceml")), "run", "traced.py"]
     files = {"main": plain, "traced": traced}
-    turns = list(chain(*_in_turns(files, 256, [peer], None, OMP_NUM_THREADS="1")))
-    us, peers = (median(turn[side] - turn[1] for turn in turns) * 1e6 for side in (0, 2))
-    alone = median(turn[1] for turn in turns) * 1e6
-    words = f"{us:.0f} µs, and TraceML {peers:.0f} µs, on a step of {alone:.0f} µs"
-    target = "under 100 µs, and less than TraceML"
-    yield Result("what finding the phases adds to a step", target, words, us < min(100, peers))
+    core = {max(os.sched_getaffinity(0))} if sys.platform == "linux" else None  # Cores differ.
+    with _project(files, None, OMP_NUM_THREADS="1") as in_turns:
+        groups = [in_turns(32, [peer] * (not number), core) for number in range(3)]
+    added = [us for ours, alone, _ in groups for us in np.median(ours - alone, axis=1) * 1e6]
+    us, margin = _mean_and_margin(added)
+    _, alone, theirs = groups[0]
+    peers = float(np.median(theirs - alone)) * 1e6
+    words = f"{us:.0f} ± {margin:.0f} µs, and TraceML {peers:.0f} µs"
+    words += f", on a step of {np.median(alone) * 1e6:.0f} µs"
+    target = "under 30 µs, and less than TraceML"
+    yield Result("what following a script adds to a step", target, words, us < min(30, peers))
 
 
 def trainer() -> Iterator[Result]:

@@ -23,7 +23,17 @@ class Stored(TypedDict):
     signatures: list[dict[str, Any]]
 
 
-class Timings(TypedDict):
+class Split(TypedDict):
+    """The phases of a case's steps."""
+
+    phases: dict[str, float]
+    mean_phases: dict[str, float]
+    loop_phases: dict[str, float]
+    overrun: bool
+    phases_match: NotRequired[bool]  # whether the marked steps were like the timed ones
+
+
+class Timings(Split):
     """The timed steps of a case."""
 
     samples: list[float]
@@ -31,10 +41,6 @@ class Timings(TypedDict):
     free_samples: list[float] | None
     period: int
     covers: list[int]
-    phases: dict[str, float]
-    mean_phases: dict[str, float]
-    loop_phases: dict[str, float]
-    overrun: bool
     phase_clock: str
 
 
@@ -186,6 +192,7 @@ class Evidence(TypedDict):
     even: bool
     covers: list[int]
     reach_chosen: bool
+    shares_of_one_pass: NotRequired[bool]  # Then the phases have no intervals.
     periods: dict[str, int]
     stalling: list[str]
     notes: list[str]

@@ -138,6 +138,9 @@ def run_packed(
     else:
         alone = partial(_in_one_process, payload, twin, seconds, timeout)
         case = disturbance.undisturbed(lambda: within_its_steps(alone))
+        if not case["phases_match"]:
+            with suppress(MeasurementError), sharing.lease(payload) as worker:  # Keep the times.
+                case.update(worker.call(remote.case.split_again, payload, case, timeout=timeout))
         other = case["loop_phases"].get("other", 0) / (sum(case["loop_phases"].values()) or 1)
         if "script" in case and other > LARGE_OTHER:
             with suppress(MeasurementError), sharing.lease(payload) as worker:

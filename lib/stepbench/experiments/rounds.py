@@ -1,7 +1,8 @@
 """Timing the sides of a comparison: long passes over the same steps, and balanced short rounds.
 
-The first pass runs each side as a plain loop. Steps that the passes show to be even are then
-timed in many short rounds. Any others are timed in further passes.
+The first pass runs each side as a plain loop, with its phases marked and its results noted, so no
+verdict rests on its times. Steps that the passes show to be even are then timed in many short
+rounds. Any others are timed in further passes.
 """
 
 import math
@@ -188,18 +189,29 @@ class Trial:
         """The rounds that a verdict would rest on now."""
         if self.even:
             return self.paired + self.short
-        return self.paired if self.paired and self._pairing_is_fair() else self.plain
+        return self.paired if self.paired and self._pairing_is_fair() else self.plain[1:]
 
     @property
     def enough(self) -> bool:
         return len(self.evidence) >= (MIN_ROUNDS if self.even else MIN_PASSES)
 
+    def _with_shares(self, taken: Round) -> Round:
+        """Give a side that has no shares those of its first pass, which marked the same steps."""
+        return {
+            name: side
+            if "shares" in side
+            else {**side, "shares": self.plain[0][name].get("shares", {})}
+            for name, side in taken.items()
+        }
+
     def fields(self) -> Evidence:
         """The evidence as the fields of a record."""
         evidence, even = self.evidence, self.even
+        lacking = any("shares" not in side for each in evidence for side in each.values())
         return {
-            "rounds": evidence,
-            "together": self.together and evidence is not self.plain,
+            "rounds": list(map(self._with_shares, evidence)),
+            "shares_of_one_pass": lacking and not even,
+            "together": self.together and (even or evidence is self.paired),
             "even": even,
             "covers": [self.warm + 1, self.steps],
             "reach_chosen": self.chosen,
@@ -244,7 +256,7 @@ class Trial:
                 f"{error.reason.partition(', which')[0]}; ask for no more steps than that"
             )
             return
-        if ended < self.steps or self.ends:  # On MPS, further steps follow each pass.
+        if ended < self.steps or self.ends:  # It may end sooner in one run than in another.
             self.steps = ended if ended < self.steps else self.steps * 2 // 3
             self.plain, self.paired = [], []
         self.ends, self.short = True, []
@@ -287,7 +299,8 @@ class Trial:
         with ExitStack() as stack:
             for name in names:
                 builds.workers[name] = stack.enter_context(sharing.lease(self.payloads[name]))
-                builds.call(name, remote.round_runner.prepare, self.payloads[name], core, warm_s)
+                job = self.payloads[name], core, warm_s, warm_s is None and not self.plain
+                builds.call(name, remote.round_runner.prepare, *job)
             yield builds
 
     def _short_round(self, names: Sequence[str], seconds: float) -> Round:

@@ -52,6 +52,9 @@ class Lockstep(Clock):
         dist.all_gather_object(found, value, self.group)
         return found
 
+    def entered(self) -> set[str]:
+        return set().union(*self.gather(self.own.entered()))
+
     def total(self, step: Step) -> float:
         self._line_up()
         return self._most(self.own.total(step))
@@ -65,9 +68,9 @@ class Lockstep(Clock):
         samples: list[Sample] = self.gather(self.own.sample(step, max_stalls))
         return max(samples, key=lambda sample: sample.seconds)
 
-    def flow(self, step: Step, count: int) -> list[Sample]:
+    def flow(self, step: Step, count: int, marked: bool = False) -> list[Sample]:
         self._line_up()
-        loops: list[list[Sample]] = self.gather(self.own.flow(step, count))
+        loops: list[list[Sample]] = self.gather(self.own.flow(step, count, marked))
         return max(loops, key=lambda samples: sum(sample.seconds for sample in samples))
 
 

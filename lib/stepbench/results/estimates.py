@@ -111,7 +111,7 @@ def phases(details: Details, names: Pair, step: Change, threshold: float) -> dic
             for side, own in enumerate(shares)
         )
         by_round = change(next(spent), next(spent), threshold)
-        if not (base and other and by_round.verdict):
+        if not (base and other and by_round.verdict) or details.get("shares_of_one_pass"):
             return Change(base, other)
         half = by_round.interval[1] / by_round.ratio
         ratio = base / other

@@ -19,7 +19,7 @@ from stepbench import names
 from stepbench.errors import Ended, InputError, StepbenchError
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
-from stepbench.schema import CaseFields, SeriesFields, SeriesStep, Survey
+from stepbench.schema import CaseFields, SeriesFields, SeriesStep, Split, Survey, Timings
 from stepbench.timing import (
     census,
     devices,
@@ -31,6 +31,7 @@ from stepbench.timing import (
     replicas,
     sampling,
     sensors,
+    shares,
 )
 from stepbench.timing.clock import Clock, Step
 
@@ -171,6 +172,15 @@ def recount(payload: bytes, covers: list[int], period: int, budget: int) -> Any:
         else:
             step()
     return _mean_work(counts)
+
+
+def split_again(payload: bytes, timed: Timings) -> Split:
+    """Build the step again, and take its phases from the same step numbers that were timed."""
+    gc.unfreeze()  # A full collection must cost what it does in a script.
+    build, params, _ = unpack(payload)
+    clock = Clock(devices.in_use)
+    clock.warm(lambda: build_step(build, params))
+    return shares.again(clock, clock.result, timed)
 
 
 def observe(

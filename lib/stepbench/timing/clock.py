@@ -53,8 +53,16 @@ class Clock:
         for device in self.devices:
             device.synchronize()
 
+    def entered(self) -> set[str]:
+        """Return the phases that the unmarked steps have gone through."""
+        return phases.entered
+
     def total(self, step: Step) -> float:
-        """Seconds for one step, with its phases unmarked."""
+        """Seconds for one step, with nothing marked but its ends."""
+        with phases.left_out():
+            return self._time(step)
+
+    def _time(self, step: Step) -> float:
         self.result = None
         self.wait()
         start = self.now()
@@ -63,14 +71,14 @@ class Clock:
         return self.now() - start
 
     def warm(self, step: Step) -> float:
-        """Time an early step as `total` does, and notice any device that it starts to use."""
+        """Time an early step, and notice any device that it starts to use."""
 
         def step_and_look() -> Any:
             result = step()
             self.devices = self.find_devices()
             return result
 
-        return self.total(step_and_look)
+        return self._time(step_and_look)
 
     def sample(self, step: Step, max_stalls: float = math.inf) -> Sample:
         """Seconds for one step and for each of its phases.
@@ -85,23 +93,25 @@ class Clock:
             device = self.devices[0]
             read, between = lambda: device.event(len(marks)), device.between
         with phases.recording(read) as marks:
-            seconds = self.total(step)
+            seconds = self._time(step)
         if self.stalls and len(marks) > max_stalls:
             marks.clear()
         return Sample(seconds, phases.split(marks, between, seconds))
 
-    def flow(self, step: Step, count: int) -> list[Sample]:
+    def flow(self, step: Step, count: int, marked: bool = False) -> list[Sample]:
         """Run `count` steps as a plain loop does, with the host free to run ahead of a device.
 
         A step's time runs from when the device finishes the previous step to when it finishes this
         one. The first step therefore includes the time to fill the queue.
+
+        Only `marked` steps have phases. Their times include the marks, and so give only shares.
         """
         stretches = (
             min(MAX_QUEUED_STEPS, count - start) for start in range(0, count, MAX_QUEUED_STEPS)
         )
-        return [sample for size in stretches for sample in self._stretch(step, size)]
+        return [sample for size in stretches for sample in self._stretch(step, size, marked)]
 
-    def _stretch(self, step: Step, count: int) -> list[Sample]:
+    def _stretch(self, step: Step, count: int, marked: bool) -> list[Sample]:
         read: Callable[[], Any] = self.now
         between: Callable[[Any, Any], float] = _difference
         if self.devices and not self.stalls:
@@ -109,7 +119,7 @@ class Clock:
             read, between = lambda: device.event(next(slots)), device.between
         self.result = None
         self.wait()
-        with phases.recording(read) as marks:
+        with phases.recording(read) if marked else phases.left_out() as marks:
             start = self.now()
             ends = [(0, read())]
             for _ in range(count):
@@ -125,7 +135,8 @@ class Clock:
         samples = []
         for (first, began), (last, ended) in itertools.pairwise(ends):
             seconds = between(began, ended) + rest
-            samples.append(Sample(seconds, phases.split(marks[first:last], between, seconds)))
+            spent = phases.split(marks[first:last], between, seconds) if marked else {}
+            samples.append(Sample(seconds, spent))
         return samples
 
     def unsynchronised(self, step: Step) -> Sample:

@@ -17,6 +17,7 @@ REACH = 120  # After the warm-up, this many steps contain any period of up to 50
 SLOW_RATIO = 1.5  # times the median step
 STALL_S = 5e-4  # Cold caches alone can add this much to a step.
 MIN_SHARE = 0.02  # A cost below this share of the loop's time is ignored.
+MAX_STRAY_SHARE = 0.05  # of the time, in slow steps that marked steps may fail to explain
 
 Series = Sequence[float] | np.ndarray
 Passes = Sequence[Sequence[float]]  # the same step numbers, in several builds
@@ -134,6 +135,20 @@ def stall_share(times: Series, known: Series | None = None) -> float:
         expected *= np.maximum(1, np.divide(known, np.median(known)))
     lost = np.subtract(times, expected)
     return float(lost[lost > (SLOW_RATIO - 1) * expected + STALL_S].sum() / np.sum(times))
+
+
+def goes_on_alike(times: Series, later: Series, period: int, skipped: int) -> bool:
+    """Whether steps that follow `times`, after some `skipped` ones, can stand for them.
+
+    They cannot if the times drift, or if either stretch has slow steps besides the period's.
+    """
+    pattern = [np.min(times[place::period]) for place in range(period)]
+    onward = np.roll(pattern, -len(times) - skipped)
+    stray = max(
+        stall_share(times, np.resize(pattern, len(times))),
+        stall_share(later, np.resize(onward, len(later))),
+    )
+    return stray <= MAX_STRAY_SHARE and abs(stats.drift(list(times))) <= 0.1
 
 
 def one_sided(ours: Sequence[float], theirs: Sequence[float]) -> bool:

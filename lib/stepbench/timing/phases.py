@@ -13,21 +13,32 @@ Mark = tuple[str | None, Any]
 
 _marks: list[Mark] = []
 _read: Callable[[], Any]
-_thread: int | None = None
+_thread: int | None = None  # the one whose marks are recorded
+_timed_thread: int | None = None  # the one whose steps are timed without marks
+entered: set[str] = set()  # the phases of those steps
 
 
 def mark(name: str | None) -> None:
     """Enter a phase, or leave the innermost one. This must not be compiled."""
     if _thread == get_ident():
         _marks.append((name, _read()))
+    elif name is not None and _timed_thread == get_ident():
+        entered.add(name)
 
 
-def _recording() -> bool:
+def are_recorded() -> bool:
+    return _thread is not None
+
+
+def are_left_out() -> bool:
+    """Whether the step runs only for its total time, so that nothing may be added to it."""
+    return _timed_thread is not None
+
+
+def _compiling() -> bool:
     # torch.compile must not see `_thread`, or it would compile again when the timing starts.
     torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_compiling():
-        return False
-    return _thread == get_ident()
+    return torch is not None and torch.compiler.is_compiling()
 
 
 class phase:
@@ -49,12 +60,12 @@ class phase:
         self.name = str(name)
 
     def __enter__(self) -> None:
-        if _recording():
-            _marks.append((self.name, _read()))
+        if not _compiling():
+            mark(self.name)
 
     def __exit__(self, *exception: object) -> None:
-        if _recording():
-            _marks.append((None, _read()))
+        if not _compiling():
+            mark(None)
 
 
 @contextmanager
@@ -66,6 +77,17 @@ def recording(read: Callable[[], Any]) -> Iterator[list[Mark]]:
         yield _marks
     finally:
         _thread = None
+
+
+@contextmanager
+def left_out() -> Iterator[list[Mark]]:
+    """Collect no marks and read no clock for them. Only their names are noted, in `entered`."""
+    global _timed_thread
+    _timed_thread = get_ident()
+    try:
+        yield []
+    finally:
+        _timed_thread = None
 
 
 def split(

@@ -6,6 +6,7 @@ import multiprocessing
 import random
 import threading
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from stepbench.checking import tracing
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
 from stepbench.schema import ScriptFields, SideRound
-from stepbench.timing import case, devices, host, leftovers, loops, memory, sampling
+from stepbench.timing import case, devices, host, leftovers, loops, memory, phases, sampling, shares
 from stepbench.timing.clock import Clock, Sample
 
 REWARM_S = 0.007
@@ -25,7 +26,7 @@ IDLE_THREADS = ("Inductor", "tqdm")  # They only wait for a compiler or watch a 
 
 
 class _Side:
-    def __init__(self, payload: bytes, core: int | None) -> None:
+    def __init__(self, payload: bytes, core: int | None, noting: bool) -> None:
         # Cores differ, on shared machines by 10% and more, so both sides start from the same one.
         self.core = core
         host.move_to_core(core)
@@ -38,22 +39,28 @@ class _Side:
         child.seed(0)
         built, self.items, self.finished = case.build_step(build, params), list[Any](), 0
         self.script = getattr(built, "script", None)
-        self.built = case.noting_items(built, self.items) if self.script else built
+        self.built = case.noting_items(built, self.items) if self.script and noting else built
+        self.noting = noting
         self.losses: list[Any] = []
         self.every: list[float] = []  # also the steps that lead up to a burst
         self.step_s = self.clock.warm(self.step)
         self.samples: list[Sample] = []
+        phases.entered.clear()
 
     def step(self) -> Any:
         result = self.built()
         self.finished += 1
-        if type(result) is float or (isinstance(result, Tensor) and not result.ndim):
+        if self.noting and (
+            type(result) is float or (isinstance(result, Tensor) and not result.ndim)
+        ):
             self.losses.append(result.detach() if isinstance(result, Tensor) else result)
         return result
 
     def time(self, lead: int, count: int) -> list[float]:
         host.move_to_core(self.core)
-        every = self.clock.flow(self.step, lead + count)
+        every = self.clock.flow(
+            self.step, lead + count, marked=self.noting and not self.clock.stalls
+        )
         self.every += [sample.seconds for sample in every[bool(self.clock.devices) :]]
         self.samples += (samples := every[lead:])
         return [sampling.stored(sample.seconds) for sample in samples]
@@ -64,9 +71,13 @@ def _side() -> _Side:
     return side
 
 
-def prepare(payload: bytes, core: int | None, warm_s: float | None) -> None:
-    """Build the side and run its first step. Then warm it up for `warm_s`, or for one step."""
-    side = leftovers.held["side"] = _Side(payload, core)
+def prepare(payload: bytes, core: int | None, warm_s: float | None, noting: bool = False) -> None:
+    """Build the side and run its first step. Then warm it up for `warm_s`, or for one step.
+
+    A side that is `noting` marks its phases, and keeps each step's result and samples. All that
+    takes time, so no verdict may rest on it.
+    """
+    side = leftovers.held["side"] = _Side(payload, core, noting)
     times = sampling.warm_up(side.clock, side.step, warm_s or 0, 5 * (warm_s or 0))
     side.step_s = max(1e-7, min(times))
     side.peak.reset()
@@ -110,26 +121,38 @@ def _works_in_background() -> bool:
     return bool(busy or multiprocessing.active_children())
 
 
+def _shares(side: _Side, period: int | None) -> dict[str, float] | None:
+    times = [sample.seconds for sample in side.samples]
+    if period is None:
+        return shares.of_median(shares.take(side.clock, side.step, times, 1)[0], 1.0)
+    if side.noting and not side.clock.stalls:
+        return shares.of_mean(side.samples, 1.0, period)
+    with suppress(Exception):  # The loop may end with the pass, whose times stand.
+        marked, alike = shares.take(side.clock, side.step, times, period)
+        if alike or side.clock.stalls:
+            return shares.of_mean(marked, 1.0, period)
+    return None
+
+
 def finish(device: str, period: int | None) -> SideRound:
     """Return the round's phase shares, peak memory and other observations.
 
     With a `period`, the shares are those of the loop's mean step, and otherwise of a typical step.
+    They are left out if the steps after a pass are not like its own.
     """
-    peak_memory, memory_kind = _side().peak.read().get(device, (None, None))
-    clock, samples = _side().clock, _side().samples
-    values = [value.values for value in tracing.returned(clock.result).values()]
-    found: SideRound = {"stalls": loops.stall_share(_side().every)} if period is None else {}
-    if clock.stalls:  # Its free steps show no phases, and no period either.
-        count = max(3, min(len(samples), loops.REACH // 2))
-        samples = [clock.sample(_side().step) for _ in range(count)]
-    return found | {
-        "shares": (
-            sampling.mean_phases(samples, 1.0, period)
-            if period
-            else sampling.median_phases(samples, 1.0)
-        ),
+    side, clock = _side(), _side().clock
+    peak_memory, memory_kind = side.peak.read().get(device, (None, None))
+    result = clock.result
+    found: SideRound = {
         "peak_memory": peak_memory,
         "memory_kind": memory_kind,
-        "nan": any(array.dtype.kind == "f" and bool(np.isnan(array).any()) for array in values),
         "can_pause": not (_works_in_background() or clock.stalls or len(clock.devices) > 1),
     }
+    if period is None:
+        found["stalls"] = loops.stall_share(side.every)
+    if (split := _shares(side, period)) is not None:
+        found["shares"] = split
+    result = clock.result if result is None else result  # A script's unmarked steps have none.
+    values = [value.values for value in tracing.returned(result).values()]
+    found["nan"] = any(array.dtype.kind == "f" and bool(np.isnan(array).any()) for array in values)
+    return found

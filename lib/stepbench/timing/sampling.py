@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean, median
 
 from stepbench.schema import Timings
-from stepbench.timing import loops, stats
-from stepbench.timing.clock import Clock, Sample, Step
+from stepbench.timing import loops, phases, shares, stats
+from stepbench.timing.clock import Clock, Step
 
 WARM_STEPS = 5
 SETTLED_RATIO = 0.95  # The warm-up ends once steps take this share of the earlier ones' time.
@@ -37,11 +37,6 @@ def warm_up(
             check_at = len(times) + k // 2
 
 
-def one(clock: Clock, step: Step) -> Sample:
-    """Time one step. Its phases are marked only if that does not slow it down."""
-    return Sample(clock.total(step), {}) if clock.stalls else clock.sample(step)
-
-
 def stored(seconds: float) -> float:
     return max(1e-9, round(seconds, 9))
 
@@ -52,31 +47,31 @@ def _unresolved(times: Sequence[float]) -> bool:
     return len(times) < loops.REACH and fmean(times) > 1.15 * median(times) and not warming
 
 
-def take(clock: Clock, step: Step, seconds: float, limit: int = MAX_SAMPLES) -> list[Sample]:
+def take(clock: Clock, step: Step, seconds: float, limit: int = MAX_SAMPLES) -> list[float]:
     """Sample until the budget is spent, or until half is spent and the times are steady.
 
     If there are occasional slow steps, sampling may run over the budget to find their period.
     """
-    samples: list[Sample] = []
+    times: list[float] = []
     start, check_at = clock.now(), 20 if clock.devices else loops.REACH  # A device has `run_free`.
-    while len(samples) < min(limit, MAX_SAMPLES):
-        samples.append(one(clock, step))
+    while len(times) < min(limit, MAX_SAMPLES):
+        times.append(stored(clock.total(step)))
         spent = clock.now() - start
-        if spent >= seconds and len(samples) >= MIN_SAMPLES:
-            if spent >= MAX_BUDGETS * seconds or not _unresolved([s.seconds for s in samples]):
+        if spent >= seconds and len(times) >= MIN_SAMPLES:
+            if spent >= MAX_BUDGETS * seconds or not _unresolved(times):
                 break
-        elif spent >= seconds / 2 and len(samples) >= check_at:
-            low, high = stats.median_interval(times := [sample.seconds for sample in samples])
+        elif spent >= seconds / 2 and len(times) >= check_at:
+            low, high = stats.median_interval(times)
             if max(high / low, fmean(times) / median(times)) <= 1 + 2 * TARGET_PRECISION:
                 break
-            check_at = len(samples) * 11 // 10
-    return samples
+            check_at = len(times) * 11 // 10
+    return times
 
 
 def run_free(
     clock: Clock, step: Step, seconds: float, step_s: float, limit: int | None = None
-) -> tuple[int, list[Sample]]:
-    """Time steps without synchronising them. Return the number of lead-in steps, and the samples.
+) -> tuple[int, list[float]]:
+    """Time steps without synchronising them. Return the number of lead-in steps, and the times.
 
     The number of steps is fixed beforehand, since the host cannot see how far the device has got.
     """
@@ -84,28 +79,10 @@ def run_free(
     longer = min(loops.REACH, MAX_BUDGETS * count)
     if limit:
         count = longer = min(max(count, longer), limit - 1)
-    samples = clock.flow(step, 1 + count)[1:]
-    if longer > count and _unresolved([sample.seconds for sample in samples]):
-        return count + 2, clock.flow(step, 1 + longer)[1:]
-    return 1, samples
-
-
-def mean_phases(samples: Sequence[Sample], total: float, period: int = 1) -> dict[str, float]:
-    """Return the phases of the mean step of a loop with that `period`, scaled to `total`."""
-    spent: dict[str, float] = {}
-    for sample, weight in zip(samples, loops.weights(len(samples), period).tolist(), strict=True):
-        for name, seconds in sample.phases.items():
-            spent[name] = spent.get(name, 0.0) + weight * seconds
-    scale = total / (sum(spent.values()) or 1)
-    return {name: spent[name] * scale for name in sorted(spent, key="other".__eq__)}
-
-
-def median_phases(samples: Sequence[Sample], total: float) -> dict[str, float]:
-    """Return the mean phases of the middle half of the steps, scaled to `total`."""
-    ranked = sorted(samples, key=lambda sample: sample.seconds)
-    cut = len(ranked) // 4
-    middle = mean_phases(ranked[cut : len(ranked) - cut], total)
-    return dict.fromkeys(mean_phases(samples, total), 0.0) | middle
+    times = [stored(sample.seconds) for sample in clock.flow(step, 1 + count)[1:]]
+    if longer > count and _unresolved(times):
+        return count + 2, [stored(sample.seconds) for sample in clock.flow(step, 1 + longer)[1:]]
+    return 1, times
 
 
 def collect(
@@ -113,33 +90,27 @@ def collect(
 ) -> Timings:
     """The samples and phases of a warm step that has run `done` times, as fields of a record.
 
+    The samples come from steps without marks, and the phases from a few marked steps after them.
     With a `limit`, the step runs at most that many times in all.
     """
-    part = limit and (limit - done) // (1 + bool(clock.devices) + clock.stalls)
-    samples = take(clock, step, seconds, part or MAX_SAMPLES)
-    discarded: list[Sample] = []
-    if not limit and stats.drift([sample.seconds for sample in samples]) < WARMING_DRIFT:
-        discarded, samples = samples, take(clock, step, seconds)
-    times = [stored(sample.seconds) for sample in samples]
-    done, loop = done + len(discarded), samples
+    room = limit and (limit - done) // (1 + bool(clock.devices))
+    spare = room and max(2, room // 5)
+    part = room and max(2, room - (spare or 0))
+    phases.entered.clear()
+    times, discarded = take(clock, step, seconds, part or MAX_SAMPLES), list[float]()
+    if not limit and stats.drift(times) < WARMING_DRIFT:
+        discarded, times = times, take(clock, step, seconds)
+    done, loop = done + len(discarded), times
     if clock.devices:
         lead, loop = run_free(clock, step, seconds, fmean(times), part)
-        done += len(samples) + lead
-    loop_times = [stored(sample.seconds) for sample in loop]
-    period = loops.period(loop_times)
-    if clock.stalls:  # Extra steps give the shares, so that the stalls stay out of the samples.
-        more = min(max(MIN_SAMPLES, loops.period(times)), part or MAX_SAMPLES)
-        loop = samples = [clock.sample(step) for _ in range(more)]
+        done += len(times) + lead
+    period = loops.period(loop)
     return {
         "samples": times,
-        "discarded": [stored(sample.seconds) for sample in discarded],
-        "free_samples": loop_times if clock.devices else None,
+        "discarded": discarded,
+        "free_samples": loop if clock.devices else None,
         "period": period,
-        "covers": [done + 1, done + len(loop_times)],
-        "phases": median_phases(samples, median(times)),
-        "mean_phases": mean_phases(samples, fmean(times)),
-        "loop_phases": mean_phases(loop, loops.mean(loop_times, period), period),
-        # Phases are scaled to the step, which would hide a device clock that runs fast.
-        "overrun": median(sum(s.phases.values()) / stored(s.seconds) for s in samples) > 1.05,
+        "covers": [done + 1, done + len(loop)],
         "phase_clock": "synchronised" if clock.stalls else "events" if clock.devices else "host",
+        **shares.after(clock, step, times, loop, period, spare),
     }

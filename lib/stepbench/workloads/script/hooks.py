@@ -1,5 +1,7 @@
 """Wrapping torch's entry points, to mark a script's phases and to tell a listener of its calls.
 
+A step that gives a total time is only followed as far as it takes to find its end and its samples.
+
 torch.compile must notice nothing. While it traces, each wrapper only calls what it wraps. When one
 runs between two graphs, its frame is skipped and its bookkeeping runs with compiling turned off.
 """
@@ -14,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -32,6 +34,7 @@ DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = (
 # The calls that are told apart, and the phase of each.
 EPOCH, CLEAR, UPDATE = "epoch", "clear", "update"
 PHASES = {EPOCH: DATA, CLEAR: OPTIMIZER, UPDATE: OPTIMIZER}
+TRANSFERS = "to", "cuda", "pin_memory"
 Function = Callable[..., Any]
 
 
@@ -46,14 +49,23 @@ class Listener(Protocol):
         """A call has ended. If `free`, the script could be paused here."""
 
 
-class State:
+class _State:
+    """This is an object, since setting an attribute of a class makes Python redo its lookups."""
+
     listener: Listener
-    thread: int | None = None
-    inside: str | None = None  # the innermost call that is being followed
-    in_closure = False
-    marked: list[str] = []  # the script's own open phases  # noqa: RUF012
-    optimizers = 0  # how many the script has made
-    scale: Tensor | None = None  # by which a GradScaler has just multiplied the loss
+
+    def __init__(self) -> None:
+        self.thread: int | None = None
+        self.inside: str | None = None  # the innermost call that is being followed
+        self.in_closure = False
+        self.marking = False  # whether this step's phases are recorded
+        self.marked: list[str] = []  # the script's own open phases
+        self.optimizers = 0  # how many the script has made
+        self.scale: Tensor | None = None  # by which a GradScaler has just multiplied the loss
+        self.transfers: dict[str, Any] = {}  # what `Tensor` itself had, before their wrappers
+
+
+state = _State()
 
 
 def _skipped(function: Function) -> Function:
@@ -64,21 +76,21 @@ def _skipped(function: Function) -> Function:
 @_skipped
 def _follow(kind: str, thing: Any, call: Function, args: Any, options: Any, point: bool) -> Any:
     """Make a call inside its phase. `point` says whether a step can begin with it."""
-    outer, listener = State.inside, State.listener
+    outer, listener = state.inside, state.listener
     compiler = set_eval_frame(None)
-    free = outer is None and compiler is None and not State.in_closure
+    free = outer is None and compiler is None and not state.in_closure
     if point and free:
         listener.reach(kind, thing)
-    name = PHASES.get(kind, kind) if listener.begin(kind, thing, args, options) else OTHER
-    if shown := not State.marked:  # The script's own mark keeps all the time in its block.
-        phases.mark(name)
-    State.inside = kind
+    own = listener.begin(kind, thing, args, options)
+    if shown := state.marking and not state.marked:  # Its own mark keeps all the time in its block.
+        phases.mark(PHASES.get(kind, kind) if own else OTHER)
+    state.inside = kind
     set_eval_frame(compiler)
     try:
         result = call(*args, **options)
     finally:
         set_eval_frame(None)
-        State.inside = outer
+        state.inside = outer
         if shown:
             phases.mark(None)
         set_eval_frame(compiler)
@@ -95,7 +107,7 @@ def _wrap(kind: str, call: Function, at: int | None, point: bool, nests: bool = 
     @wraps(call)
     @_skipped
     def wrapper(*args: Any, **options: Any) -> Any:
-        if is_compiling() or State.inside not in within or State.thread != get_ident():
+        if is_compiling() or state.inside not in within or state.thread != get_ident():
             return call(*args, **options)
         thing = call if at is None else args[at] if len(args) > at else next(iter(options.values()))
         return _follow(kind, thing, call, args, options, point)
@@ -108,7 +120,8 @@ def _wrap_modules() -> None:
 
     @_skipped
     def call(self: nn.Module, *args: Any, **options: Any) -> Any:
-        if not is_compiling() and State.inside is None and State.thread == get_ident():
+        outermost = not is_dynamo_compiling() and state.inside is None
+        if outermost and state.thread == get_ident() and not is_compiling():
             return _follow(FORWARD, self, plain, (self, *args), options, True)
         # This does the work of `plain`, so that an inner module pays for no further call.
         if self._compiled_call_impl is not None:
@@ -131,7 +144,7 @@ def _wrap_step(step: Function) -> Function:
     @wraps(step)
     @_skipped
     def wrapper(self: Optimizer, *args: Any, **options: Any) -> Any:
-        if is_compiling() or State.inside not in (None, FORWARD) or State.thread != get_ident():
+        if is_compiling() or state.inside not in (None, FORWARD) or state.thread != get_ident():
             return step(self, *args, **options)
         closure = args[0] if args else options.get("closure")
         if not callable(closure):
@@ -142,16 +155,16 @@ def _wrap_step(step: Function) -> Function:
             """The closure's forward and backward passes are no part of the optimizer's phase."""
             if is_compiling():
                 return closure()
-            before, compiler = (State.inside, State.in_closure), set_eval_frame(None)
-            State.inside, State.in_closure = None, True
-            if shown := not State.marked:
+            before, compiler = (state.inside, state.in_closure), set_eval_frame(None)
+            state.inside, state.in_closure = None, True
+            if shown := state.marking and not state.marked:
                 phases.mark(OTHER)
             set_eval_frame(compiler)
             try:
                 return closure()
             finally:
                 set_eval_frame(None)
-                State.inside, State.in_closure = before
+                state.inside, state.in_closure = before
                 if shown:
                     phases.mark(None)
                 set_eval_frame(compiler)
@@ -166,10 +179,11 @@ def _wrap_step(step: Function) -> Function:
 
 def _wrap_optimizers() -> None:
     patch, scale = Optimizer._patch_step_function, torch.amp.GradScaler.scale
+    marked_clear = _wrap(CLEAR, clear := Optimizer.zero_grad, 0, False)
 
     def patch_step(self: Optimizer) -> None:
         patch(self)
-        State.optimizers += "_stepbench_seen" not in vars(self)  # Loading a state calls this again.
+        state.optimizers += "_stepbench_seen" not in vars(self)  # Loading a state calls this again.
         vars(self)["_stepbench_seen"] = True
         if not hasattr(kind := type(self), "step") or not hasattr(kind.step, "followed"):
             kind.step = _wrap_step(kind.step)  # type: ignore[method-assign]
@@ -179,11 +193,16 @@ def _wrap_optimizers() -> None:
     def noting_scale(self: Any, outputs: Any) -> Any:
         scaled = scale(self, outputs)
         if not is_compiling():
-            State.scale = self._scale if self._enabled else None
+            state.scale = self._scale if self._enabled else None
         return scaled
 
-    _replace(Optimizer, _patch_step_function=patch_step)
-    _replace(Optimizer, zero_grad=_wrap(CLEAR, Optimizer.zero_grad, 0, False))
+    @wraps(clear)
+    @_skipped
+    def zero_grad(*args: Any, **options: Any) -> Any:
+        marking = not is_dynamo_compiling() and state.marking
+        return (marked_clear if marking else clear)(*args, **options)
+
+    _replace(Optimizer, _patch_step_function=patch_step, zero_grad=zero_grad)
     # An update that a scaler skips still ends the step.
     scaled_step = _wrap(UPDATE, torch.amp.GradScaler.step, 1, False, nests=True)
     _replace(torch.amp.GradScaler, scale=noting_scale, step=scaled_step)
@@ -206,9 +225,9 @@ def _wrap_loaders() -> None:
 def _wrap_phases() -> None:
     @_skipped
     def change(name: str | None) -> None:
-        if not is_compiling() and State.thread == get_ident():
+        if not is_compiling() and state.thread == get_ident():
             compiler = set_eval_frame(None)
-            State.marked = State.marked[:-1] if name is None else [*State.marked, name]
+            state.marked = state.marked[:-1] if name is None else [*state.marked, name]
             phases.mark(name)
             set_eval_frame(compiler)
 
@@ -227,7 +246,7 @@ def _wrap_transfer(name: str) -> Function:
     @_skipped
     def wrapper(self: Tensor, *args: Any, **options: Any) -> Any:
         if is_compiling() or type(self) in (Tensor, nn.Parameter):
-            if is_compiling() or State.inside is not None or State.thread != get_ident():
+            if is_compiling() or state.inside is not None or state.thread != get_ident():
                 return plain(self, *args, **options)
             if isinstance(args[0], torch.dtype) if args else options.keys() == {"dtype"}:
                 return plain(self, *args, **options)
@@ -242,15 +261,26 @@ def _wrap_transfer(name: str) -> Function:
     return wrapper
 
 
-def follow_transfers() -> None:
-    """Call this after the script's imports, whose tables of functions must hold torch's own."""
-    _replace(Tensor, **{name: _wrap_transfer(name) for name in ("to", "cuda", "pin_memory")})
+def set_marking(wanted: bool) -> None:
+    """Turn the marks on or off between two steps. Transfers are wrapped only while they are on.
+
+    Call this after the script's imports, whose tables of functions must hold torch's own.
+    """
+    state.marking = wanted
+    for name in TRANSFERS:
+        if wanted:
+            state.transfers[name] = vars(Tensor).get(name)
+            setattr(Tensor, name, _wrap_transfer(name))
+        elif earlier := state.transfers.pop(name):
+            setattr(Tensor, name, earlier)
+        else:
+            delattr(Tensor, name)
 
 
 def install(listener: Listener) -> None:
     """Follow the calls of this thread, for as long as the process lives."""
-    State.listener, State.thread = listener, get_ident()
-    os.register_at_fork(after_in_child=lambda: setattr(State, "thread", None))
+    state.listener, state.thread = listener, get_ident()
+    os.register_at_fork(after_in_child=lambda: setattr(state, "thread", None))
     _wrap_modules()
     _wrap_optimizers()
     _wrap_loaders()

@@ -64,10 +64,9 @@ class _Run:
 
     def __init__(self, launch: "Launch") -> None:
         require_worker()
-        if hooks.State.thread is not None:
+        if hooks.state.thread is not None:
             raise StepbenchError("one process cannot run two scripts")
         self.launch, self.inner, self.over = launch, greenlet(self._main), False
-        self.paused_before = False
         os.environ.update(launch.variables)
         os.chdir(launch.cwd)
         os.environ["PWD"] = launch.cwd
@@ -124,13 +123,10 @@ class _Run:
         return None if self.over else self.inner.switch()
 
     def pause(self, *handed: Any) -> None:
-        if not self.paused_before:
-            self.paused_before = True
-            hooks.follow_transfers()
-        for _ in hooks.State.marked:  # A phase of the script's goes on in the next step.
+        for _ in hooks.state.marked:  # A phase of the script's goes on in the next step.
             phases.mark(None)
         self.inner.parent.switch(handed)
-        for name in hooks.State.marked:
+        for name in hooks.state.marked:
             phases.mark(name)
 
     def stop(self, error: Exception) -> NoReturn:
@@ -163,7 +159,7 @@ def _no_rhythm(learner: Learner) -> Exception:
     if learner.trains:
         return Ended("the script", max(0, learner.updates - 1) or None)
     calls = sum(event.kind == hooks.FORWARD for event in learner.events)
-    if hooks.State.optimizers or learner.mode == "train":
+    if hooks.state.optimizers or learner.mode == "train":
         infer = '; to measure its forward passes, give mode="infer" (--mode infer)' * (calls > 3)
         return StepbenchError(f"the script ended without training: it ran no backward pass{infer}")
     return StepbenchError(
@@ -191,17 +187,20 @@ def build(launch: "Launch") -> Step:
 
         def go_on(found: Rhythm) -> None:
             assert learner
-            hooks.State.listener = Stepper(found, run.pause, run.stop, learner.names, at_once=True)
+            hooks.state.listener = Stepper(found, run.pause, run.stop, learner.names, at_once=True)
 
         hooks.install(learner := Learner(launch.mode, go_on))
     started = run.resume()
-    if not isinstance(stepper := hooks.State.listener, Stepper):
+    if not isinstance(stepper := hooks.state.listener, Stepper):
         assert learner
         raise _no_rhythm(learner)
     if not started:
         raise Ended("the script", None)
 
     def step() -> Any:
+        if phases.are_recorded() != hooks.state.marking:
+            hooks.set_marking(phases.are_recorded())
+        phases.entered.add(phases.OTHER)  # A script always has phases.
         if not (handed := run.resume()):
             raise Ended("the script", stepper.steps)
         result, fields["items"] = handed

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data.dataloader import _DatasetKind
 
 from stepbench.errors import Ended, StepbenchError
+from stepbench.timing import phases
 from stepbench.workloads.script import rhythm
-from stepbench.workloads.script.hooks import BACKWARD, DATA, EPOCH, FORWARD, TRANSFER, UPDATE, State
+from stepbench.workloads.script.hooks import BACKWARD, DATA, EPOCH, FORWARD, TRANSFER, UPDATE, state
 from stepbench.workloads.script.rhythm import ANY, LOADER, Event, Rhythm
 
 MAX_UPDATES, MAX_BATCHES = 100, 512  # in one step
@@ -91,7 +92,7 @@ class Learner:
 
     def look(self, over: bool = False) -> Rhythm | None:
         seconds = time.monotonic() - self.began if self.began else 0.0
-        return rhythm.find(self.events, State.optimizers, self.mode, seconds, over)
+        return rhythm.find(self.events, state.optimizers, self.mode, seconds, over)
 
     def reach(self, kind: str, thing: Any) -> None:
         self.points += 1
@@ -223,14 +224,15 @@ class Stepper:
             self._add_loss(thing if isinstance(thing, Tensor) else _first_tensor([thing]))
             self.samples, self.waiting = self.samples + self.waiting, 0
             self.passes.add(True)
-            self.repeating = State.in_closure  # A closure goes over the same batch again.
+            self.repeating = state.in_closure  # A closure goes over the same batch again.
             self._close(BACKWARD)
         return learning or kind not in (EPOCH, DATA, TRANSFER)
 
     def _add_loss(self, loss: Tensor | None) -> None:
-        if loss is not None:
+        scale, state.scale = state.scale, None
+        if loss is not None and not phases.are_left_out():  # On a GPU this launches kernels.
             value = loss.detach().sum()  # This copies it, since a CUDA graph reuses its output.
-            value, State.scale = value if State.scale is None else value / State.scale, None
+            value = value if scale is None else value / scale
             self.result = value if self.result is None else self.result + value
 
     def _close(self, kind: str) -> None:

@@ -1,0 +1,110 @@
+"""Splitting a step's time into phases, by the shares of other steps than those that were timed.
+
+Marks take time, and on a GPU each records an event, so no step that gives a total has them.
+"""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, median
+
+from stepbench.schema import Split, Timings
+from stepbench.timing import loops, phases
+from stepbench.timing.clock import Clock, Sample, Step
+
+MARKED_SHARE = 0.2  # marked steps for each timed one
+SLOW_STEP_S = 0.05  # A step this long gains nothing from warm caches.
+
+
+def of_mean(samples: Sequence[Sample], total: float, period: int = 1) -> dict[str, float]:
+    """Return the phases of the mean step of a loop with that `period`, scaled to `total`."""
+    spent: dict[str, float] = {}
+    for sample, weight in zip(samples, loops.weights(len(samples), period).tolist(), strict=True):
+        for name, seconds in sample.phases.items():
+            spent[name] = spent.get(name, 0.0) + weight * seconds
+    scale = total / (sum(spent.values()) or 1)
+    return {name: spent[name] * scale for name in sorted(spent, key="other".__eq__)}
+
+
+def of_median(samples: Sequence[Sample], total: float) -> dict[str, float]:
+    """Return the mean phases of the middle half of the steps, scaled to `total`."""
+    ranked = sorted(samples, key=lambda sample: sample.seconds)
+    cut = len(ranked) // 4
+    middle = of_mean(ranked[cut : len(ranked) - cut], total)
+    return dict.fromkeys(of_mean(samples, total), 0.0) | middle
+
+
+def take(
+    clock: Clock, step: Step, times: Sequence[float], period: int, limit: int | None = None
+) -> tuple[list[Sample], bool]:
+    """Mark whole periods of a plain loop, in at most `limit` steps, after steps of these `times`.
+
+    Also return whether the marked steps stand for those, which needs them to have the same phases
+    and no slow steps but the period's.
+    """
+    if not (entered := clock.entered()):
+        return [Sample(1.0, {phases.OTHER: 1.0})], True
+    # The first step fills a device's queue, or runs code that is not in the caches yet.
+    lead = int(bool(clock.devices) or median(times) < SLOW_STEP_S)
+    count = period * math.ceil(MARKED_SHARE * len(times) / period)
+    if clock.stalls:  # Its free steps show no phases, and no period either.
+        count = max(count, min(len(times), loops.REACH // 2))
+    count = min(count, limit - lead) if limit else count
+    if clock.stalls:
+        marked = [clock.sample(step) for _ in range(lead + count)][lead:]
+    else:
+        marked = clock.flow(step, lead + count, marked=True)[lead:]
+    names = {name for sample in marked for name in sample.phases}
+    later = [sample.seconds for sample in marked]
+    alike = clock.stalls or loops.goes_on_alike(times, later, period, lead)
+    return marked, alike and count >= period and entered <= names
+
+
+def _split(
+    synchronised: Sequence[Sample],
+    free: Sequence[Sample],
+    times: Sequence[float],
+    loop: Sequence[float],
+    period: int,
+    alike: bool,
+) -> Split:
+    # Phases are scaled to the step, which would hide a device clock that runs fast.
+    rates = (sum(each.phases.values()) / max(each.seconds, 1e-9) for each in synchronised)
+    return {
+        "phases": of_median(synchronised, median(times)),
+        "mean_phases": of_mean(synchronised, fmean(times), period),
+        "loop_phases": of_mean(free, loops.mean(loop, period), period),
+        "overrun": median(rates) > 1.05,
+        "phases_match": alike,
+    }
+
+
+def after(
+    clock: Clock,
+    step: Step,
+    times: Sequence[float],
+    loop: Sequence[float],
+    period: int,
+    limit: int | None,
+) -> Split:
+    """Split the synchronised `times` and those of the `loop` by the steps that follow them."""
+    free, alike = take(clock, step, loop, period, limit)
+    synchronised = free
+    if clock.devices and not clock.stalls and clock.entered():
+        count = min(len(free), period * math.ceil(MARKED_SHARE * len(times) / period))
+        synchronised = [clock.sample(step) for _ in range(count)]
+    uniform = getattr(step, "uniform", False) is True  # Then a slow step was only noise.
+    return _split(synchronised, free, times, loop, period, alike or uniform)
+
+
+def again(clock: Clock, step: Step, timed: Timings) -> Split:
+    """Split the times by marking the very steps that were timed, in a step that is newly built."""
+    times, loop = timed["samples"], timed["free_samples"] or timed["samples"]
+    before = 1 + len(times) if timed["free_samples"] else 1
+    for _ in range(timed["covers"][0] - 1 - before):
+        clock.warm(step)
+    synchronised = [clock.sample(step) for _ in range(before - 1)]
+    if clock.stalls:
+        free = [clock.sample(step) for _ in range(1 + len(loop))][1:]
+    else:
+        free = clock.flow(step, 1 + len(loop), marked=True)[1:]
+    return _split(synchronised or free, free, times, loop, timed["period"], alike=True)
