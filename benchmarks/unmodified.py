@@ -26,7 +26,7 @@ from common import Result, elapsed, install, stepbench
 from stepbench.processes import remote
 from stepbench.processes.packing import pack, prepared
 from stepbench.processes.worker import Worker
-from stepbench.timing import case, devices, memory, sampling, stats
+from stepbench.timing import devices, memory, sampling, stats
 from stepbench.timing.clock import Clock
 from stepbench.workloads.script.command import Launch
 
@@ -81,7 +81,7 @@ def _follow(launch: Callable, stretch: int) -> list[float]:
     """Time a script as `watch` does. Return each turn's mean step, without the wait at its end."""
     gc.unfreeze()
     memory.Peak()
-    step, clock = case.noting_items(launch(), []), Clock(devices.in_use)
+    step, clock = launch(), Clock(devices.in_use)
     seconds, count = [clock.warm(step)], (1 + WARM_TURNS + TURN_COUNT) * stretch - 1
     if clock.devices:
         seconds += [sample.seconds for sample in clock.flow(step, count)]

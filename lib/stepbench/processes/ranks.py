@@ -59,6 +59,9 @@ class Lockstep(Clock):
         self._line_up()
         return self._most(self.own.total(step))
 
+    def totals(self, step: Step, count: int) -> list[float]:
+        return [self.total(step) for _ in range(count)]
+
     def warm(self, step: Step) -> float:
         self._line_up()
         return self._most(self.own.warm(step))

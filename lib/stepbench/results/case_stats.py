@@ -91,7 +91,7 @@ def cautions(case: CaseFields, interval: tuple[float, float]) -> list[str]:
                 f"one step adds {lone[1]:.0%} of the time, and more seconds would show how often"
             )
     if case.get("phases_match") is False:
-        found.append("the phases are those of later steps, which were not like the timed ones")
+        found.append("the phases and samples are those of other steps, unlike the timed ones")
     params: Any = case.get("params")
     if case.get("assumed") and params and ":" in str(params.get("model")):  # It can take no loss.
         found.append(f"made up by stepbench ({case['assumed']})")

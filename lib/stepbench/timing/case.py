@@ -19,7 +19,7 @@ from stepbench import names
 from stepbench.errors import Ended, InputError, StepbenchError
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
-from stepbench.schema import CaseFields, SeriesFields, SeriesStep, Split, Survey, Timings
+from stepbench.schema import CaseFields, SeriesFields, SeriesStep, Survey, Timings
 from stepbench.timing import (
     census,
     devices,
@@ -33,7 +33,7 @@ from stepbench.timing import (
     sensors,
     shares,
 )
-from stepbench.timing.clock import Clock, Step
+from stepbench.timing.clock import Clock, Loop, Step
 
 
 def build_step(build: Callable[..., Any], params: Mapping[str, Any]) -> Step:
@@ -174,13 +174,17 @@ def recount(payload: bytes, covers: list[int], period: int, budget: int) -> Any:
     return _mean_work(counts)
 
 
-def split_again(payload: bytes, timed: Timings) -> Split:
-    """Build the step again, and take its phases from the same step numbers that were timed."""
+def split_again(payload: bytes, timed: Timings) -> Any:
+    """Build the step again, and return the phases and samples of the steps that were timed."""
     gc.unfreeze()  # A full collection must cost what it does in a script.
     build, params, _ = unpack(payload)
     clock = Clock(devices.in_use)
     clock.warm(lambda: build_step(build, params))
-    return shares.again(clock, clock.result, timed)
+    step, seen = clock.result, list[Any]()
+    split = shares.again(clock, noting_items(step, seen), timed)
+    if not isinstance(step, Loop):
+        return split
+    return {**split, "items": typical(seen[timed["covers"][0] - 1 :], timed["period"])}
 
 
 def observe(
@@ -196,7 +200,7 @@ def observe(
     counters = getattr(step, "counters", {})
     uniform = getattr(step, "uniform", False) is True  # Every step does the same work.
     script, earlier = getattr(step, "script", None), getattr(step, "steps_before", 0)
-    step = noting_items(step, seen)
+    step = step if isinstance(step, Loop) or uniform else noting_items(step, seen)
     warm = sampling.warm_up(clock, step, min(seconds / 4, 1.0), max(seconds, 0.5), limit)
 
     before, started = dict(counters), disturbance.counts()
@@ -207,7 +211,11 @@ def observe(
     counted = {str(name): int(value - before.get(name, 0)) for name, value in counters.items()}
     finite = is_finite(clock.result)
     first, last = timed["covers"]
-    items = typical(seen[first - 2 : last - 1] or [params.get("batch")], timed["period"])
+    seen = seen[first - 2 : last - 1] or [getattr(step, "items", params.get("batch"))]
+    if isinstance(step, Loop):
+        seen, alike = step.samples()
+        timed["phases_match"] &= alike
+    items = typical(seen, timed["period"])
 
     timed["covers"] = [earlier + first, earlier + last]
 

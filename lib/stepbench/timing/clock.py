@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -27,6 +28,22 @@ class Device(Protocol):
         """Seconds from one finished event to another."""
 
 
+class Loop(ABC):
+    """A step that is a part of someone else's loop, which takes time to leave and to enter."""
+
+    @abstractmethod
+    def __call__(self) -> Any:
+        """Run one step."""
+
+    @abstractmethod
+    def repeat(self, count: int, read: Callable[[], Any], ends: list[Any]) -> None:
+        """Run `count` steps without leaving the loop, and add `read()` to `ends` after each."""
+
+    @abstractmethod
+    def samples(self) -> tuple[list[int], bool]:
+        """Return the samples of the steps that counted them, and whether they stand for all."""
+
+
 class Sample(NamedTuple):
     seconds: float
     phases: dict[str, float]
@@ -43,6 +60,7 @@ class Clock:
         self.find_devices, self.now = find_devices, now
         self.devices = find_devices()
         self.result: Any = None  # what the latest step returned
+        self.finished = 0  # how many steps have run to their end
 
     @property
     def stalls(self) -> bool:
@@ -68,7 +86,15 @@ class Clock:
         start = self.now()
         self.result = step()
         self.wait()
-        return self.now() - start
+        seconds = self.now() - start
+        self.finished += 1
+        return seconds
+
+    def totals(self, step: Step, count: int) -> list[float]:
+        """Call `total` for `count` steps. On the host, only a clock is read between them."""
+        if self.devices:
+            return [self.total(step) for _ in range(count)]
+        return [sample.seconds for sample in self.flow(step, count)]
 
     def warm(self, step: Step) -> float:
         """Time an early step, and notice any device that it starts to use."""
@@ -119,25 +145,34 @@ class Clock:
             read, between = lambda: device.event(next(slots)), device.between
         self.result = None
         self.wait()
+        cuts = [0]  # how many marks there were at each step's end
         with phases.recording(read) if marked else phases.left_out() as marks:
             start = self.now()
-            ends = [(0, read())]
-            for _ in range(count):
-                self.result = None
-                self.result = step()
-                ends.append((len(marks), read()))
+            ends = [read()]
+            try:
+                if isinstance(step, Loop) and not marked:
+                    step.repeat(count, read, ends)
+                for _ in range(count + 1 - len(ends)):
+                    self.result = None
+                    self.result = step()
+                    ends.append(read())
+                    if marked:
+                        cuts.append(len(marks))
+            finally:
+                self.finished += len(ends) - 1
             self.wait()
             wall = self.now() - start
         if self.stalls:  # Only the whole is known.
             return [Sample(wall / count, {})] * count
         # Another device or stream may end later than the one that is followed.
-        rest = max(0.0, wall - between(ends[0][1], ends[-1][1])) / count
-        samples = []
-        for (first, began), (last, ended) in itertools.pairwise(ends):
-            seconds = between(began, ended) + rest
-            spent = phases.split(marks[first:last], between, seconds) if marked else {}
-            samples.append(Sample(seconds, spent))
-        return samples
+        rest = max(0.0, wall - between(ends[0], ends[-1])) / count if self.devices else 0.0
+        times = [between(began, ended) + rest for began, ended in itertools.pairwise(ends)]
+        if not marked:
+            return [Sample(seconds, {}) for seconds in times]
+        return [
+            Sample(seconds, phases.split(marks[first:last], between, seconds))
+            for seconds, (first, last) in zip(times, itertools.pairwise(cuts), strict=True)
+        ]
 
     def unsynchronised(self, step: Step) -> Sample:
         """Time a step without waiting for the device, to show how wrong such a timer is."""

@@ -146,13 +146,15 @@ def examine(
     """
     gc.unfreeze()  # A full collection must cost what it does in a script.
     clock, peak, cells = Clock(devices.in_use), peak or memory.Peak(), cells or {}
-    clock.warm(step := _counted(step))
+    built, step = step, _counted(step)
+    clock.warm(step)
     state, compiled = vars(step), len(get_compilation_metrics())
     done = 1 + len(sampling.warm_up(clock, step, 0.2, SECONDS, limit))
     peak.reset()
     if timed:
         clock.total(step)
-    timed = timed or sampling.collect(clock, step, SECONDS, done, limit and limit // 2)
+    timed = timed or sampling.collect(clock, built, SECONDS, done, limit and limit // 2)
+    state["calls"] = clock.finished
     peaks, clock.result, period = peak.read(), None, timed["period"]
 
     nodes, before = holdings.graph_nodes(gc.get_objects()), state["calls"]

@@ -37,22 +37,19 @@ class _Side:
         self.peak, self.clock = memory.Peak(), Clock(devices.in_use)
         build, params, _ = unpack(payload)
         child.seed(0)
-        built, self.items, self.finished = case.build_step(build, params), list[Any](), 0
+        built, self.items = case.build_step(build, params), list[Any]()
         self.script = getattr(built, "script", None)
-        self.built = case.noting_items(built, self.items) if self.script and noting else built
-        self.noting = noting
+        self.built = case.noting_items(built, self.items) if self.script else built
+        self.noting, self.step = noting, self._noted if noting else built
         self.losses: list[Any] = []
         self.every: list[float] = []  # also the steps that lead up to a burst
         self.step_s = self.clock.warm(self.step)
         self.samples: list[Sample] = []
         phases.entered.clear()
 
-    def step(self) -> Any:
+    def _noted(self) -> Any:
         result = self.built()
-        self.finished += 1
-        if self.noting and (
-            type(result) is float or (isinstance(result, Tensor) and not result.ndim)
-        ):
+        if type(result) is float or (isinstance(result, Tensor) and not result.ndim):
             self.losses.append(result.detach() if isinstance(result, Tensor) else result)
         return result
 
@@ -98,12 +95,12 @@ def advance(lead: int, count: int) -> list[float]:
 
 
 def finished() -> int:
-    return _side().finished
+    return _side().clock.finished
 
 
 def returned() -> tuple[list[float], int]:
     """Return each step's result, if all were single numbers, and a digest of the random state."""
-    losses = _side().losses if len(_side().losses) == _side().finished else []
+    losses = _side().losses if len(_side().losses) == finished() else []
     real = (x for x in losses if type(x) is float or not (x.is_meta or x.is_complex()))
     return list(map(float, real)), zlib.crc32(torch.get_rng_state().numpy().tobytes())
 

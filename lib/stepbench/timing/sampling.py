@@ -13,6 +13,7 @@ TARGET_PRECISION = 0.01  # half the interval, as a share of the median
 MIN_SAMPLES = 5
 MAX_SAMPLES = 10_000
 WARMING_DRIFT = -0.2  # Times that fall by more show that the warm-up was not over.
+STRETCH_S = 0.2
 MAX_BUDGETS = 3  # Slow steps may extend sampling to this many times its budget.
 
 
@@ -54,9 +55,13 @@ def take(clock: Clock, step: Step, seconds: float, limit: int = MAX_SAMPLES) -> 
     """
     times: list[float] = []
     start, check_at = clock.now(), 20 if clock.devices else loops.REACH  # A device has `run_free`.
-    while len(times) < min(limit, MAX_SAMPLES):
-        times.append(stored(clock.total(step)))
+    limit, count = min(limit, MAX_SAMPLES), 1
+    while len(times) < limit:
+        times += map(stored, clock.totals(step, count))
         spent = clock.now() - start
+        # Looking at the times cools the caches, so quick steps run many at a time.
+        fit = min(STRETCH_S, seconds / 32) / max(spent, 1e-9) * len(times)
+        count = max(1, int(min(fit, len(times), limit - len(times))))
         if spent >= seconds and len(times) >= MIN_SAMPLES:
             if spent >= MAX_BUDGETS * seconds or not _unresolved(times):
                 break

@@ -1,6 +1,7 @@
 """Wrapping torch's entry points, to mark a script's phases and to tell a listener of its calls.
 
-A step that gives a total time is only followed as far as it takes to find its end and its samples.
+A step that gives a total time is only followed as far as it takes to find its end. Its other calls
+pass through their wrappers, and the listener hears nothing of them.
 
 torch.compile must notice nothing. While it traces, each wrapper only calls what it wraps. When one
 runs between two graphs, its frame is skipped and its bookkeeping runs with compiling turned off.
@@ -34,6 +35,7 @@ DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = (
 # The calls that are told apart, and the phase of each.
 EPOCH, CLEAR, UPDATE = "epoch", "clear", "update"
 PHASES = {EPOCH: DATA, CLEAR: OPTIMIZER, UPDATE: OPTIMIZER}
+EVERY_KIND = frozenset((EPOCH, DATA, TRANSFER, FORWARD, BACKWARD, CLEAR, UPDATE))
 TRANSFERS = "to", "cuda", "pin_memory"
 Function = Callable[..., Any]
 
@@ -58,10 +60,12 @@ class _State:
         self.thread: int | None = None
         self.inside: str | None = None  # the innermost call that is being followed
         self.in_closure = False
+        self.heard = EVERY_KIND  # Other calls pass straight through their wrappers.
         self.marking = False  # whether this step's phases are recorded
         self.marked: list[str] = []  # the script's own open phases
         self.optimizers = 0  # how many the script has made
         self.scale: Tensor | None = None  # by which a GradScaler has just multiplied the loss
+        self.batches = self.rows = 0  # that DataLoaders have drawn
         self.transfers: dict[str, Any] = {}  # what `Tensor` itself had, before their wrappers
 
 
@@ -81,6 +85,8 @@ def _follow(kind: str, thing: Any, call: Function, args: Any, options: Any, poin
     free = outer is None and compiler is None and not state.in_closure
     if point and free:
         listener.reach(kind, thing)
+        if kind not in state.heard:  # A step has begun in which such calls are not followed.
+            return call(*args, **options)
     own = listener.begin(kind, thing, args, options)
     if shown := state.marking and not state.marked:  # Its own mark keeps all the time in its block.
         phases.mark(PHASES.get(kind, kind) if own else OTHER)
@@ -107,7 +113,9 @@ def _wrap(kind: str, call: Function, at: int | None, point: bool, nests: bool = 
     @wraps(call)
     @_skipped
     def wrapper(*args: Any, **options: Any) -> Any:
-        if is_compiling() or state.inside not in within or state.thread != get_ident():
+        if is_dynamo_compiling() or kind not in state.heard or state.inside not in within:
+            return call(*args, **options)
+        if is_compiling() or state.thread != get_ident():
             return call(*args, **options)
         thing = call if at is None else args[at] if len(args) > at else next(iter(options.values()))
         return _follow(kind, thing, call, args, options, point)
@@ -120,7 +128,7 @@ def _wrap_modules() -> None:
 
     @_skipped
     def call(self: nn.Module, *args: Any, **options: Any) -> Any:
-        outermost = not is_dynamo_compiling() and state.inside is None
+        outermost = not is_dynamo_compiling() and FORWARD in state.heard and state.inside is None
         if outermost and state.thread == get_ident() and not is_compiling():
             return _follow(FORWARD, self, plain, (self, *args), options, True)
         # This does the work of `plain`, so that an inner module pays for no further call.
@@ -153,7 +161,7 @@ def _wrap_step(step: Function) -> Function:
         @_skipped
         def followed() -> Any:
             """The closure's forward and backward passes are no part of the optimizer's phase."""
-            if is_compiling():
+            if is_compiling() or BACKWARD not in state.heard:
                 return closure()
             before, compiler = (state.inside, state.in_closure), set_eval_frame(None)
             state.inside, state.in_closure = None, True
@@ -179,7 +187,6 @@ def _wrap_step(step: Function) -> Function:
 
 def _wrap_optimizers() -> None:
     patch, scale = Optimizer._patch_step_function, torch.amp.GradScaler.scale
-    marked_clear = _wrap(CLEAR, clear := Optimizer.zero_grad, 0, False)
 
     def patch_step(self: Optimizer) -> None:
         patch(self)
@@ -196,13 +203,8 @@ def _wrap_optimizers() -> None:
             state.scale = self._scale if self._enabled else None
         return scaled
 
-    @wraps(clear)
-    @_skipped
-    def zero_grad(*args: Any, **options: Any) -> Any:
-        marking = not is_dynamo_compiling() and state.marking
-        return (marked_clear if marking else clear)(*args, **options)
-
-    _replace(Optimizer, _patch_step_function=patch_step, zero_grad=zero_grad)
+    _replace(Optimizer, _patch_step_function=patch_step)
+    _replace(Optimizer, zero_grad=_wrap(CLEAR, Optimizer.zero_grad, 0, False))
     # An update that a scaler skips still ends the step.
     scaled_step = _wrap(UPDATE, torch.amp.GradScaler.step, 1, False, nests=True)
     _replace(torch.amp.GradScaler, scale=noting_scale, step=scaled_step)
@@ -210,16 +212,23 @@ def _wrap_optimizers() -> None:
 
 def _wrap_loaders() -> None:
     next_index: Function = _BaseDataLoaderIter._next_index
+    reset: Function = _BaseDataLoaderIter._reset
 
     def noting_size(self: Any) -> Any:
         indices = next_index(self)
         if self._auto_collation and hasattr(indices, "__len__"):
-            vars(self).setdefault("sizes_to_come", []).append(len(indices))
+            vars(self).setdefault("batch_sizes", []).append(size := len(indices))
+            state.batches += 1
+            state.rows += size
         return indices
+
+    def start_again(self: Any, *args: Any, **options: Any) -> None:
+        vars(self).pop("batch_sizes", None)  # Persistent workers keep their iterator.
+        reset(self, *args, **options)
 
     _replace(DataLoader, __iter__=_wrap(EPOCH, DataLoader.__iter__, 0, True))
     fetch = _wrap(DATA, _BaseDataLoaderIter.__next__, 0, True)
-    _replace(_BaseDataLoaderIter, __next__=fetch, _next_index=noting_size)
+    _replace(_BaseDataLoaderIter, __next__=fetch, _next_index=noting_size, _reset=start_again)
 
 
 def _wrap_phases() -> None:

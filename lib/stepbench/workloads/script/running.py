@@ -9,6 +9,7 @@ import os
 import runpy
 import sys
 from collections.abc import Callable
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
@@ -19,7 +20,7 @@ from stepbench.errors import Ended, StepbenchError
 from stepbench.processes.packing import SCRATCH
 from stepbench.schema import ScriptFields
 from stepbench.timing import phases
-from stepbench.timing.clock import Step
+from stepbench.timing.clock import Loop, Step
 from stepbench.workloads.script import hooks, imports, scratch, trackers
 from stepbench.workloads.script.rhythm import LOADER, Rhythm
 from stepbench.workloads.script.steps import Learner, Stepper
@@ -178,6 +179,43 @@ def discover(launch: "Launch") -> tuple[Rhythm, dict[str, str], list[str]]:
     return found, log.early, log.installed()
 
 
+class ScriptStep(Loop):
+    """Calling it runs one more of the script's steps, and returns that step's result."""
+
+    def __init__(self, run: _Run, stepper: Stepper, steps_before: int) -> None:
+        self._run, self._stepper, self.steps_before = run, stepper, steps_before
+        self.items: int | None = None  # the samples in the latest step; a timed step has none
+        self._counted: list[int] = []  # those of every step that has them
+
+    def __call__(self) -> Any:
+        if phases.are_recorded() != hooks.state.marking:
+            hooks.set_marking(phases.are_recorded())
+        phases.entered.add(phases.OTHER)  # A script always has phases.
+        self._stepper.bare = phases.are_left_out()
+        if not (handed := self._run.resume()):
+            raise Ended("the script", self._stepper.steps)
+        result, self.items = handed
+        if self.items is not None:
+            self._counted.append(self.items)
+        return result
+
+    def repeat(self, count: int, read: Callable[[], Any], ends: list[Any]) -> None:
+        stepper = self._stepper
+        stepper.ahead, stepper.stamp, stepper.ends = count - 1, read, ends
+        self()
+        ends.append(read())
+
+    def script(self) -> ScriptFields:
+        return self._run.about(self._stepper.beat)
+
+    def samples(self) -> tuple[list[int], bool]:
+        beat, state, counted = self._stepper.beat, hooks.state, self._counted[1:]
+        if beat.samples != LOADER or not counted:
+            return counted, len(set(counted)) <= 1
+        drawn = state.rows / state.batches * beat.batches
+        return counted, abs(fmean(counted) - drawn) <= 0.01 * drawn
+
+
 def build(launch: "Launch") -> Step:
     """Run the script up to its first step, and return a function that runs one more each time."""
     run, learner = _Run(launch), None
@@ -196,18 +234,5 @@ def build(launch: "Launch") -> Step:
         raise _no_rhythm(learner)
     if not started:
         raise Ended("the script", None)
-
-    def step() -> Any:
-        if phases.are_recorded() != hooks.state.marking:
-            hooks.set_marking(phases.are_recorded())
-        phases.entered.add(phases.OTHER)  # A script always has phases.
-        if not (handed := run.resume()):
-            raise Ended("the script", stepper.steps)
-        result, fields["items"] = handed
-        return result
-
-    fields = vars(step)
-    fields.update(items=None, script=lambda: run.about(stepper.beat))
-    if learner:
-        fields["steps_before"] = stepper.beat.steps_in(learner.events) + 1
-    return step
+    before = stepper.beat.steps_in(learner.events) + 1 if learner else 0
+    return ScriptStep(run, stepper, before)

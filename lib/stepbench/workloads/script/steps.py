@@ -13,9 +13,17 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data.dataloader import _DatasetKind
 
 from stepbench.errors import Ended, StepbenchError
-from stepbench.timing import phases
 from stepbench.workloads.script import rhythm
-from stepbench.workloads.script.hooks import BACKWARD, DATA, EPOCH, FORWARD, TRANSFER, UPDATE, state
+from stepbench.workloads.script.hooks import (
+    BACKWARD,
+    DATA,
+    EPOCH,
+    EVERY_KIND,
+    FORWARD,
+    TRANSFER,
+    UPDATE,
+    state,
+)
 from stepbench.workloads.script.rhythm import ANY, LOADER, Event, Rhythm
 
 MAX_UPDATES, MAX_BATCHES = 100, 512  # in one step
@@ -29,9 +37,10 @@ def _first_tensor(*values: Any) -> Tensor | None:
 
 def _batch_size(iterator: Any, batch: Any) -> int | None:
     """Return the samples in the batch that a DataLoader has just given, if that is known."""
-    if not (sizes := vars(iterator).get("sizes_to_come")):
+    if not (sizes := vars(iterator).get("batch_sizes")):
         return None
-    size: int = sizes.pop(0)
+    # An iterator that has resumed from a checkpoint counts batches that it never drew.
+    size: int = sizes[min(iterator._num_yielded, len(sizes)) - 1]
     if iterator._dataset_kind == _DatasetKind.Iterable:  # Its last batch may be smaller.
         tensor = _first_tensor([], batch)
         if tensor is not None and tensor.ndim and size not in tensor.shape[:2]:
@@ -145,6 +154,9 @@ class Stepper:
 
     The first call, before the first step, has neither. Ranks must not wait for each other in the
     script while one is paused, so with `at_once` the pause comes straight after the update.
+
+    A step that is `bare` has neither a result nor samples. Until the call that closes it, no other
+    kind of call is heard. As many steps as are `ahead` end with `stamp()` in place of a pause.
     """
 
     def __init__(
@@ -167,6 +179,9 @@ class Stepper:
         # forward passes since the last one, whether they had gradients.
         self.loaded: deque[tuple[int, int]] = deque(maxlen=MAX_BATCHES)
         self.passes: set[bool] = set()
+        self.bare, self.closing = False, frozenset([beat.closer])
+        self.ahead, self.ends = 0, list[Any]()
+        self.stamp: Callable[[], Any] = time.perf_counter
 
     def _load(self, source: int, size: int) -> None:
         """Note a batch for training. One that only went through `no_grad` was an evaluation's."""
@@ -186,16 +201,30 @@ class Stepper:
         return sum(size for _, size in own[:count])
 
     def next_step(self) -> None:
-        if self.trains and self.beat.samples == LOADER and (self.started or self.at_once):
+        if self.ahead:
+            self.ends.append(self.stamp())
+            self.ahead -= 1
+            self.steps += 1
+            self.due, self.updates, state.heard = False, 0, self.closing
+            return
+        counted = not self.bare and self.beat.samples is not None
+        if (
+            counted
+            and self.trains
+            and self.beat.samples == LOADER
+            and (self.started or self.at_once)
+        ):
             self.samples = self._take_batches()
-        finished = self.result, (self.samples if self.beat.samples is not None else None)
+        finished = self.result, (self.samples if counted else None)
         self.steps += self.started
         self.started, self.due, self.result, self.samples, self.updates = True, False, None, 0, 0
+        state.scale = None if self.bare else state.scale
         self.pause(*finished)
+        state.heard = self.closing if self.bare else EVERY_KIND
 
     def reach(self, kind: str, thing: Any) -> None:
-        self.points += 1
         if not self.started and not self.at_once:
+            self.points += 1
             if self.points >= self.beat.start or (kind == BACKWARD and self.trains):
                 self.next_step()
         elif self.due and (self.trains or self._opens(kind, thing)):
@@ -207,6 +236,10 @@ class Stepper:
         return kind == FORWARD and self.names.of(thing) == self.beat.key
 
     def begin(self, kind: str, thing: Any, args: Any, options: Any) -> bool:
+        if self.bare:
+            if kind == BACKWARD and self.trains and _is_loss(options):
+                self._close(BACKWARD)
+            return True
         learning = torch.is_grad_enabled() or not self.trains
         if kind == FORWARD:
             key = self.names.of(thing)
@@ -229,29 +262,31 @@ class Stepper:
         return learning or kind not in (EPOCH, DATA, TRANSFER)
 
     def _add_loss(self, loss: Tensor | None) -> None:
-        scale, state.scale = state.scale, None
-        if loss is not None and not phases.are_left_out():  # On a GPU this launches kernels.
+        if loss is not None:
             value = loss.detach().sum()  # This copies it, since a CUDA graph reuses its output.
-            value = value if scale is None else value / scale
+            value, state.scale = value if state.scale is None else value / state.scale, None
             self.result = value if self.result is None else self.result + value
 
     def _close(self, kind: str) -> None:
         if kind == self.beat.closer:
             self.closers += 1
-            self.due |= self.closers % self.beat.every == 0
+            if self.closers % self.beat.every == 0:
+                self.due, state.heard = True, EVERY_KIND
 
     def end(self, kind: str, thing: Any, result: Any, free: bool) -> None:
-        if kind == DATA:
+        if kind == self.beat.closer and not free and FORWARD not in self.closing:
+            self.closing |= {FORWARD}  # It is inside a module's call, which the step must outlast.
+        if kind == DATA and not self.bare:
             size = _batch_size(thing, result)
             if self.beat.samples == LOADER and size and self.trains:
                 self._load(id(thing._dataset), size)
             elif self.beat.samples == LOADER:
                 self.waiting += size or 0
         elif kind == FORWARD and not self.trains:
-            self.result, self.due = result, True
+            self.result, self.due, state.heard = None if self.bare else result, True, EVERY_KIND
         elif kind == UPDATE:
             self.updates, self.repeating = self.updates + 1, False
-            if self.beat.key in (self.names.of(thing), ANY):
+            if self.beat.key == ANY or self.beat.key == self.names.of(thing):
                 self._close(UPDATE)
             if self.updates > MAX_UPDATES and self.trains:
                 self.stop(self._lost())
