@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -59,10 +60,10 @@ def _own_step(command: list[str], first: int, last: int, **variables: str) -> fl
 TURNS = """
 from multiprocessing.connection import Client
 
-STRETCH, judge, began, waits = int(os.environ["STRETCH"]), None, 0.0, []
+STRETCH, judge, began, waited = int(os.environ["STRETCH"]), None, 0.0, 0.0
 
 def finish_step(loss):
-    global judge, began
+    global judge, began, waited
     ends.append(time.perf_counter())
     if len(ends) % STRETCH == 0:
         judge = judge or Client(os.environ["JUDGE"])
@@ -70,7 +71,7 @@ def finish_step(loss):
         if cores := judge.recv():
             os.sched_setaffinity(0, cores)
         began = time.perf_counter()
-        waits.append(began - ends[-1])
+        waited += began - ends[-1]
 """
 WARM_TURNS, TURN_COUNT = 2, 16
 # A process keeps the speed that its heap's layout gives it, so many are needed, each only briefly.
@@ -78,17 +79,14 @@ LAUNCHES = 6
 
 
 def _follow(launch: Callable, stretch: int) -> list[float]:
-    """Time a script as `watch` does. Return each turn's mean step, without the wait at its end."""
+    """Time a script as `watch` does. Return each turn's mean step, without the waits."""
     gc.unfreeze()
     memory.Peak()
-    step, clock = launch(), Clock(devices.in_use)
+    step, toy = launch(), sys.modules["toy"]
+    clock = Clock(devices.in_use, lambda: time.perf_counter() - toy.waited)
     seconds, count = [clock.warm(step)], (1 + WARM_TURNS + TURN_COUNT) * stretch - 1
-    if clock.devices:
-        seconds += [sample.seconds for sample in clock.flow(step, count)]
-    else:
-        seconds += sampling.take(clock, step, math.inf, count)
-    spent = np.reshape(seconds, (-1, stretch)).sum(1) - sys.modules["toy"].waits
-    return list(spent[-TURN_COUNT:] / stretch)
+    seconds += sampling.take(clock, step, math.inf, count)
+    return list(np.reshape(seconds, (-1, stretch)).mean(1)[-TURN_COUNT:])
 
 
 @contextmanager
@@ -98,6 +96,7 @@ def _project(files: dict[str, str], mode: str | None, **size: str) -> Iterator[C
         for name, code in (files | {"toy": (SCRIPTS / "toy.py").read_text() + TURNS}).items():
             Path(folder, f"{name}.py").write_text(code)
         unhindered = size | {"JUDGE": f"{folder}/judge", "STRETCH": str(10**9)}
+        unhindered |= {"CUDA_VISIBLE_DEVICES": ""}  # A device's events would include the waits.
         launch = prepared(sb.script("main.py", cwd=folder, env=unhindered, mode=mode), {})
         yield partial(_in_turns, launch)
 

@@ -36,6 +36,8 @@ DATA, TRANSFER, FORWARD, BACKWARD, OPTIMIZER = (
 EPOCH, CLEAR, UPDATE = "epoch", "clear", "update"
 PHASES = {EPOCH: DATA, CLEAR: OPTIMIZER, UPDATE: OPTIMIZER}
 EVERY_KIND = frozenset((EPOCH, DATA, TRANSFER, FORWARD, BACKWARD, CLEAR, UPDATE))
+OPENING = EVERY_KIND - {TRANSFER, CLEAR}  # the calls with which a step can begin
+CAN_NEST = None, FORWARD  # what may hold a backward pass or an update
 TRANSFERS = "to", "cuda", "pin_memory"
 Function = Callable[..., Any]
 
@@ -61,6 +63,8 @@ class _State:
         self.inside: str | None = None  # the innermost call that is being followed
         self.in_closure = False
         self.heard = EVERY_KIND  # Other calls pass straight through their wrappers.
+        self.due = False  # whether the call that closes a step has been made
+        self.any_update_closes = False  # Then an update only sets `due`, and is not heard.
         self.marking = False  # whether this step's phases are recorded
         self.marked: list[str] = []  # the script's own open phases
         self.optimizers = 0  # how many the script has made
@@ -108,7 +112,7 @@ def _follow(kind: str, thing: Any, call: Function, args: Any, options: Any, poin
 
 def _wrap(kind: str, call: Function, at: int | None, point: bool, nests: bool = False) -> Function:
     """Wrap a function whose argument `at` is its subject. If it `nests`, a forward may hold it."""
-    within = (None, FORWARD) if nests else (None,)
+    within = CAN_NEST if nests else (None,)
 
     @wraps(call)
     @_skipped
@@ -152,7 +156,15 @@ def _wrap_step(step: Function) -> Function:
     @wraps(step)
     @_skipped
     def wrapper(self: Optimizer, *args: Any, **options: Any) -> Any:
-        if is_compiling() or state.inside not in (None, FORWARD) or state.thread != get_ident():
+        if is_dynamo_compiling() or state.inside not in CAN_NEST or state.thread != get_ident():
+            return step(self, *args, **options)
+        if state.any_update_closes and not (args or options):  # the usual timed step
+            state.inside = UPDATE
+            try:
+                return step(self)
+            finally:
+                state.inside, state.due, state.heard = None, True, OPENING
+        if is_compiling():
             return step(self, *args, **options)
         closure = args[0] if args else options.get("closure")
         if not callable(closure):

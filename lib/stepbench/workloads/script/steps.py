@@ -20,6 +20,7 @@ from stepbench.workloads.script.hooks import (
     EPOCH,
     EVERY_KIND,
     FORWARD,
+    OPENING,
     TRANSFER,
     UPDATE,
     state,
@@ -169,7 +170,7 @@ class Stepper:
     ) -> None:
         self.beat, self.pause, self.stop, self.at_once = beat, pause, stop, at_once
         self.names, self.trains = names or Names(), beat.trains
-        self.points, self.started, self.due = 0, False, False
+        self.points, self.started = 0, False
         self.steps = self.closers = self.updates = 0
         self.trained: set[int] = set()
         self.result: Any = None
@@ -205,7 +206,7 @@ class Stepper:
             self.ends.append(self.stamp())
             self.ahead -= 1
             self.steps += 1
-            self.due, self.updates, state.heard = False, 0, self.closing
+            self.updates, state.due, state.heard = 0, False, self.closing
             return
         counted = not self.bare and self.beat.samples is not None
         if (
@@ -217,17 +218,19 @@ class Stepper:
             self.samples = self._take_batches()
         finished = self.result, (self.samples if counted else None)
         self.steps += self.started
-        self.started, self.due, self.result, self.samples, self.updates = True, False, None, 0, 0
+        self.started, state.due, self.result, self.samples, self.updates = True, False, None, 0, 0
         state.scale = None if self.bare else state.scale
         self.pause(*finished)
         state.heard = self.closing if self.bare else EVERY_KIND
+        simple = self.beat.key == ANY and self.closing == {UPDATE} and not self.at_once
+        state.any_update_closes = self.bare and simple
 
     def reach(self, kind: str, thing: Any) -> None:
         if not self.started and not self.at_once:
             self.points += 1
             if self.points >= self.beat.start or (kind == BACKWARD and self.trains):
                 self.next_step()
-        elif self.due and (self.trains or self._opens(kind, thing)):
+        elif state.due and (self.trains or self._opens(kind, thing)):
             self.next_step()
 
     def _opens(self, kind: str, thing: Any) -> bool:
@@ -271,7 +274,7 @@ class Stepper:
         if kind == self.beat.closer:
             self.closers += 1
             if self.closers % self.beat.every == 0:
-                self.due, state.heard = True, EVERY_KIND
+                state.due, state.heard = True, state.heard | OPENING
 
     def end(self, kind: str, thing: Any, result: Any, free: bool) -> None:
         if kind == self.beat.closer and not free and FORWARD not in self.closing:
@@ -283,18 +286,19 @@ class Stepper:
             elif self.beat.samples == LOADER:
                 self.waiting += size or 0
         elif kind == FORWARD and not self.trains:
-            self.result, self.due, state.heard = None if self.bare else result, True, EVERY_KIND
+            self.result = None if self.bare else result
+            state.due, state.heard = True, state.heard | OPENING
         elif kind == UPDATE:
             self.updates, self.repeating = self.updates + 1, False
             if self.beat.key == ANY or self.beat.key == self.names.of(thing):
                 self._close(UPDATE)
             if self.updates > MAX_UPDATES and self.trains:
                 self.stop(self._lost())
-        if self.at_once and self.due and free and self.trains:
+        if self.at_once and state.due and free and self.trains:
             self.next_step()
 
     def _lost(self) -> Exception:
-        if not self.due:
+        if not state.due:
             return Ended("the script's first training loop", self.steps)
         return StepbenchError(
             "the script's whole loop runs inside one compiled function or module, so its steps "
