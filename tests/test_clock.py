@@ -153,6 +153,7 @@ def test_cuda_is_driven_as_its_documentation_says(monkeypatch):
     cuda = SimpleNamespace(
         Event=CudaEvent,
         is_initialized=lambda: True,
+        get_allocator_backend=lambda: "native",
         device_count=lambda: 2,
         max_memory_reserved=lambda index: 2**20 * index,
         current_stream=cards.__getitem__,

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 WORKING_TREE = "."
 WATCH_S = 10.0
 SHORT_STEP_S = 0.005
-SHORT_STEP = "following the script adds 0.1 to 0.3 ms to a step, which shows in one this short"
+SHORT_STEP = (
+    "the shares are rough in a step this short, since marks add 0.1 to 0.3 ms to the steps that "
+    "give them; the total comes from steps without marks"
+)
 USUAL_PHASES = ("data", "transfer", "forward", "backward", "optimizer")
 TAKE_VALUES = ("--seconds", "--timeout", "--workers", "--mode", "--revision")
 

@@ -84,6 +84,26 @@ def why_no_triton(device: torch.device) -> str | None:
     return gpus.why_no_triton()
 
 
+def cuda_allocator() -> str:
+    """Return `native`, `cudaMallocAsync`, or `pluggable` for one that the program has brought.
+
+    Only the native one lists its blocks and tells the profiler of them. A pluggable one refuses
+    every question about memory.
+    """
+    return str(torch.cuda.get_allocator_backend()) if torch.backends.cuda.is_built() else "native"
+
+
+def counts_memory(kind: str) -> bool:
+    """Whether torch keeps statistics of the memory on that kind of device."""
+    return kind == "xpu" or (kind == "cuda" and cuda_allocator() != "pluggable")
+
+
+def _is_used(kind: str, index: int) -> bool:
+    if counts_memory(kind):
+        return bool(getattr(torch, kind).max_memory_reserved(index))
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
+
+
 def in_use() -> list[Accelerator]:
     """Return the accelerators on which this process holds memory, without initialising any."""
     names = [
@@ -91,7 +111,7 @@ def in_use() -> list[Accelerator]:
         for kind, backend in (("cuda", torch.cuda), ("xpu", torch.xpu))
         if backend.is_initialized()
         for index in range(backend.device_count())
-        if backend.max_memory_reserved(index)
+        if _is_used(kind, index)
     ]
     if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
         names.append("mps")

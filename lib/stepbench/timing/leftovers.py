@@ -61,7 +61,7 @@ def clear() -> list[str]:
     for owner, before in zip(PATCHABLE, _start["names"], strict=True):
         left += [name for name, value in before.items() if vars(owner).get(name) is not value]
     for card in devices.in_use():
-        if card.device.type != "cuda":
+        if card.device.type != "cuda" or not devices.counts_memory("cuda"):
             return [*left, card.name]
         card.synchronize()  # A kernel that failed raises here, and not in the next job.
         torch._C._cuda_clearCublasWorkspaces()

@@ -1,5 +1,6 @@
 """The peak memory of the process that runs a case."""
 
+import gc
 import resource
 import sys
 from contextlib import suppress
@@ -35,12 +36,26 @@ def _forget_host_peak() -> None:
 
 def _graph_pools(device: torch.device) -> int:
     """Return the bytes that CUDA graphs hold for their replays, which no statistic counts."""
-    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
     return sum(
         segment["total_size"] - segment["allocated_size"]
-        for segment in segments
+        for segment in torch.cuda.memory_snapshot()
         if segment["device"] == device.index and any(segment["segment_pool_id"])
     )
+
+
+def _device_peak(accelerator: devices.Accelerator) -> tuple[int | None, str]:
+    device = accelerator.device
+    if device.type == "mps":  # It keeps no peak, but it holds on to freed blocks.
+        return torch.mps.driver_allocated_memory(), "held by the driver"
+    if not devices.counts_memory(device.type):
+        return None, "a pluggable allocator keeps no count"
+    peak = accelerator.backend.max_memory_allocated(device)
+    if device.type == "cuda" and (allocator := devices.cuda_allocator()) != "native":
+        if any(issubclass(type(each), torch.cuda.CUDAGraph) for each in gc.get_objects()):
+            return None, f"{allocator} does not count what CUDA graphs allocate"
+    elif device.type == "cuda" and (pooled := _graph_pools(device)):
+        return peak + pooled, "allocated tensors and CUDA graphs"
+    return peak, "allocated tensors"
 
 
 class Peak:
@@ -56,34 +71,32 @@ class Peak:
         """Reset the peaks, to leave out the memory that building and autotuning needed."""
         _forget_host_peak()
         for accelerator in devices.in_use():
-            if accelerator.name != "mps":
+            if devices.counts_memory(accelerator.device.type):
                 accelerator.backend.reset_peak_memory_stats(accelerator.device)
 
-    def read(self) -> dict[str, tuple[int, str]]:
-        """Return each device's peak in bytes, with a description of what those bytes count."""
-        peaks: dict[str, tuple[int, str]] = {
-            "cpu": (max(0, _host_peak() - self.host_before), "process growth")
-        }
-        for accelerator in devices.in_use():
-            if accelerator.name == "mps":  # It keeps no peak, but it holds on to freed blocks.
-                peaks["mps"] = torch.mps.driver_allocated_memory(), "held by the driver"
-            else:
-                peak = accelerator.backend.max_memory_allocated(accelerator.device)
-                peaks[accelerator.name] = peak, "allocated tensors"
-                if pooled := _graph_pools(accelerator.device):
-                    peaks[accelerator.name] = peak + pooled, "allocated tensors and CUDA graphs"
-        return peaks
+    def _growth(self) -> int:
+        return max(0, _host_peak() - self.host_before)
+
+    def read(self) -> dict[str, tuple[int | None, str]]:
+        """Return each device's peak in bytes and what those bytes count, or None and the reason."""
+        growth = self._growth()
+        peaks = {each.name: _device_peak(each) for each in devices.in_use()}
+        return {"cpu": (growth, "process growth"), **peaks}
 
     def footprint(self) -> tuple[dict[str, float], dict[str, float]]:
         """For each device, the bytes that this process needs, and the bytes free without it."""
-        needs: dict[str, float] = {name: peak for name, (peak, _) in self.read().items()}
+        needs: dict[str, float] = {"cpu": self._growth()}
         room = {"cpu": self.host_room}
         for accelerator in devices.in_use():
             backend, name = accelerator.backend, accelerator.name
             if name == "mps":
+                needs[name] = backend.driver_allocated_memory()
                 room[name] = backend.recommended_max_memory()
-            else:
+                continue
+            free, total = backend.mem_get_info(accelerator.device)
+            if devices.counts_memory(accelerator.device.type):
                 needs[name] = backend.max_memory_reserved(accelerator.device)
-                free = backend.mem_get_info(accelerator.device)[0]
                 room[name] = free + backend.memory_reserved(accelerator.device)
+            else:  # All that is taken on the card is held to be this process's.
+                needs[name], room[name] = total - free, total
         return needs, room

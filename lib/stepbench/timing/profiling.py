@@ -108,7 +108,7 @@ def _recompiles(before: int) -> list[Cause]:
     ]
 
 
-def _memory(kinds: dict[str, Any], peak: tuple[int, str] | None) -> dict[str, Any]:
+def _memory(kinds: dict[str, Any], peak: tuple[Any, str] | None) -> dict[str, Any]:
     """The peak is the one that `measure` gives, so `other` holds all that we cannot name."""
     named = sum(kinds["at_peak"].values())
     total, counted = max(peak or (0, ""), (max(named, kinds["tensors"]), "allocated tensors"))
@@ -176,9 +176,16 @@ def examine(
     counted = counted if limit is None else max(1, min(counted, limit - state["calls"]))
     ran, counts, parents = _count(clock, step, cells, counted)
     _add_counts(fields["places"], counts, parents)
-    for row in fields["places"]:
-        row["activation_memory"] = int(kinds["rows"].get(row["layer"], 0))
-    fields |= _memory(kinds, peaks.get(device))
+    if device.startswith("cuda") and (allocator := devices.cuda_allocator()) != "native":
+        fields["peak_memory"], fields["memory_kind"] = peaks[device]
+        fields["cautions"].append(
+            f"the {allocator} allocator tells the profiler nothing, so the memory is not split by "
+            "kind or layer, and a leak on the card is not found"
+        )
+    else:
+        for row in fields["places"]:
+            row["activation_memory"] = int(kinds["rows"].get(row["layer"], 0))
+        fields |= _memory(kinds, peaks.get(device))
     fields |= {"device": device, "overhead": analysis.recorded_s / fields["step_s"] - 1}
     fields["cautions"] += ran["notes"]
 

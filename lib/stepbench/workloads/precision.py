@@ -22,7 +22,7 @@ def select(device: str) -> torch.device:
     if target.type == "cuda":
         target = torch.device("cuda", (target.index or 0) + devices.offset)
         torch.cuda.set_device(target)
-        if "microsoft" in platform.release().lower():
+        if "microsoft" in platform.release().lower() and devices.counts_memory("cuda"):
             # WSL would spill into host memory, and a batch that does not fit would only get slow.
             free, total = torch.cuda.mem_get_info(target)
             room = free + torch.cuda.memory_reserved(target)

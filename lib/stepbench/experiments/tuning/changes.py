@@ -130,6 +130,7 @@ def facts_of(models: Sequence[nn.Module], place: torch.device) -> dict[str, Any]
         "benchmark": torch.backends.cudnn.benchmark,
         "glibc": platform.libc_ver()[0] == "glibc",
         "nvidia": nvidia,
+        "other_allocator": place.type == "cuda" and devices.cuda_allocator() != "native",
         "threads": torch.get_num_threads(),
         "cores": host.usable_cores(),
     }
@@ -157,6 +158,7 @@ def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change
     cannot be replaced, and its loop cannot be given a GradScaler.
     """
     cpu, cuda = found["kind"] == "cpu", found["kind"] == "cuda"
+    native = not found.get("other_allocator")  # Others ignore its settings and refuse these graphs.
     lower = found["float32"] and not exact
     threads = sorted({max(1, found["threads"] // 2), found["cores"]} - {found["threads"]})
     mixed = partial(Change, lowers_precision=True, slot="autocast")
@@ -178,7 +180,7 @@ def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change
             Change("fold-batch-norm", FOLD_BATCH_NORM),
         ),
         (found["can_fuse"], Change("fused-optimizer", FUSE_OPTIMIZER)),
-        (found["nvidia"], Change("allocator", EXPANDABLE_SEGMENTS)),
+        (found["nvidia"] and native, Change("allocator", EXPANDABLE_SEGMENTS)),
         *(
             (cpu, Change(f"threads={n}", f"torch.set_num_threads({n})", slot="threads"))
             for n in threads
@@ -189,7 +191,7 @@ def applicable(found: dict[str, Any], compile: bool, exact: bool) -> list[Change
         (lower and cuda and found["images"], layout),  # again, for tensor cores
         *((True, change) for change in _for_attention(found)),  # Some need 16 bits.
         (compile, compiled("compile", compiling(""))),
-        (compile and cuda, compiled("cuda-graphs", compiling(graphs))),
+        (compile and cuda and native, compiled("cuda-graphs", compiling(graphs))),
     ]
     loading = _for_loader(found.get("loader"), found["cores"], cuda)
     return loading + [change for applies, change in offers if applies]
