@@ -37,8 +37,8 @@ def test_a_steady_step_stops_early_and_a_noisy_one_spends_the_budget():
     noise = np.random.default_rng(0).lognormal(0, 0.5, 1000) / 128
     noisy = sampling.take(*scripted(noise), seconds=2)
     assert len(steady) == 128
-    assert sum(sample.seconds for sample in noisy) == approx(2, abs=0.05)
-    assert [sample.seconds for sample in noisy] == approx(noise[: len(noisy)])
+    assert sum(noisy) == approx(2, abs=0.05)
+    assert noisy == approx(noise[: len(noisy)])
 
 
 @pytest.mark.parametrize(("each", "n"), [(10, 5), (1e-6, sampling.MAX_SAMPLES)])

@@ -176,16 +176,18 @@ def examine(
     counted = counted if limit is None else max(1, min(counted, limit - state["calls"]))
     ran, counts, parents = _count(clock, step, cells, counted)
     _add_counts(fields["places"], counts, parents)
-    if device.startswith("cuda") and (allocator := devices.cuda_allocator()) != "native":
+    allocator = devices.cuda_allocator() if device.startswith("cuda") else "native"
+    for row in fields["places"]:
+        saved = int(kinds["rows"].get(row["layer"], 0))
+        row["activation_memory"] = saved if allocator == "native" else None
+    if allocator == "native":
+        fields |= _memory(kinds, peaks.get(device))
+    else:
         fields["peak_memory"], fields["memory_kind"] = peaks[device]
         fields["cautions"].append(
             f"the {allocator} allocator tells the profiler nothing, so the memory is not split by "
             "kind or layer, and a leak on the card is not found"
         )
-    else:
-        for row in fields["places"]:
-            row["activation_memory"] = int(kinds["rows"].get(row["layer"], 0))
-        fields |= _memory(kinds, peaks.get(device))
     fields |= {"device": device, "overhead": analysis.recorded_s / fields["step_s"] - 1}
     fields["cautions"] += ran["notes"]
 
