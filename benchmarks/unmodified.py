@@ -73,7 +73,7 @@ def finish_step(loss):
         began = time.perf_counter()
         waited += began - ends[-1]
 """
-WARM_TURNS, TURN_COUNT = 2, 16
+WARM_TURNS, TURN_COUNT = 2, 12
 # A process keeps the speed that its heap's layout gives it, so many are needed, each only briefly.
 LAUNCHES = 6
 
@@ -95,9 +95,11 @@ def _project(files: dict[str, str], mode: str | None, **size: str) -> Iterator[C
     with tempfile.TemporaryDirectory() as folder:
         for name, code in (files | {"toy": (SCRIPTS / "toy.py").read_text() + TURNS}).items():
             Path(folder, f"{name}.py").write_text(code)
-        unhindered = size | {"JUDGE": f"{folder}/judge", "STRETCH": str(10**9)}
-        unhindered |= {"CUDA_VISIBLE_DEVICES": ""}  # A device's events would include the waits.
-        launch = prepared(sb.script("main.py", cwd=folder, env=unhindered, mode=mode), {})
+        # Projects with the same variables share a fork server. The first run takes no turns.
+        variables = size | {"JUDGE": f"{tempfile.gettempdir()}/sb-judge-{os.getpid()}"}
+        variables |= {"STRETCH": str(10**9)}
+        variables |= {"CUDA_VISIBLE_DEVICES": ""}  # A device's events would include the waits.
+        launch = prepared(sb.script("main.py", cwd=folder, env=variables, mode=mode), {})
         yield partial(_in_turns, launch)
 
 

@@ -55,9 +55,7 @@ class _Side:
 
     def time(self, lead: int, count: int) -> list[float]:
         host.move_to_core(self.core)
-        every = self.clock.flow(
-            self.step, lead + count, marked=self.noting and not self.clock.stalls
-        )
+        every = self.clock.flow(self.step, lead + count, marked=self.noting)
         self.every += [sample.seconds for sample in every[bool(self.clock.devices) :]]
         self.samples += (samples := every[lead:])
         return [sampling.stored(sample.seconds) for sample in samples]
