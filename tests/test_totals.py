@@ -250,3 +250,14 @@ def test_a_scripts_samples_are_those_of_its_timed_steps(tmp_path):
     first, last = found["covers"]
     sizes = [(2, 4, 4)[number % 3] for number in range(first, last + 1)]
     assert found["items"] == approx(loops.mean(sizes, found["period"]), rel=0.02)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("name", "package", "samples"),
+    [("with_lightning", "lightning", 8), ("with_trainer", "transformers", 16)],
+)
+def test_each_timed_step_is_one_of_a_frameworks_own(name, package, samples):
+    pytest.importorskip(package)
+    taken = in_script(example(name), in_turns)
+    assert [(times, items) for times, items, *_ in taken] == [([1] * 21, samples)] * 4
