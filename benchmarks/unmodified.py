@@ -197,7 +197,8 @@ def overhead() -> Iterator[Result]:
     words = f"{us:.0f} ± {margin:.0f} µs, and TraceML {peers:.0f} µs"
     words += f", on a step of {np.median(alone) * 1e6:.0f} µs"
     target = "under 30 µs, and less than TraceML"
-    yield Result("what following a script adds to a step", target, words, us < min(30, peers))
+    met = abs(us) < 30 and us < peers  # A gain as large would show a fault in the measurement.
+    yield Result("what following a script adds to a step", target, words, met)
 
 
 def trainer() -> Iterator[Result]:
