@@ -1,4 +1,4 @@
-"""Verdicts and rates against the closed form of a plain loop, through workers in simulated time."""
+"""Verdicts and rates against the closed form of a plain loop, in simulated time."""
 
 import gc
 import itertools
@@ -15,6 +15,7 @@ from pytest import approx
 from torch.utils.data import DataLoader
 
 import stepbench as sb
+from in_process import compare
 from simulated import Device, Host, install
 from stepbench.experiments import rounds
 from stepbench.timing import loops, sampling
@@ -38,10 +39,6 @@ def loop(base, extra=lambda number: 0, batch=8):
 
 def every(period, cost, offset=0):
     return lambda number: cost * (number % period == offset)
-
-
-def compare(baseline, candidate, seconds=0.05, **options):
-    return sb.compare(baseline, candidate, seconds, progress=False, **options)
 
 
 @pytest.mark.slow
@@ -82,8 +79,8 @@ def test_a_cost_at_other_steps_in_each_build_counts():
 @pytest.mark.parametrize(("base", "period", "cost"), [(8, 200, 3000), (10, 22, 10)])
 def test_stalls_that_miss_some_passes_or_are_small_still_count(tmp_path, base, period, cost):
     def stalling():
-        (tmp_path / str(os.getpid())).touch()
-        builds = len(list(tmp_path.iterdir()))
+        builds = 1 + len(list(tmp_path.iterdir()))
+        (tmp_path / str(builds)).touch()
         return loop(base, every(period, cost, (15 + 57 * builds) % period))
 
     result = compare(partial(loop, 10), stalling, 5, steps=120)
@@ -228,7 +225,7 @@ def test_sides_that_work_in_the_background_are_never_paused():
         threading.Thread(target=time.sleep, args=[600], daemon=True).start()
         return loop(10)
 
-    result = compare(partial(loop, 10), prefetching)
+    result = sb.compare(partial(loop, 10), prefetching, 0.05)
     assert "4 passes over steps 11 to 120 in fresh processes, one side at a time" in repr(result)
 
 
@@ -262,7 +259,7 @@ def test_a_crash_in_any_one_round_is_reported(tmp_path, build_number, fault):
         return fault if len(list(tmp_path.iterdir())) == build_number else loop(5)
 
     with pytest.raises(sb.MeasurementError, match=r"candidate: .* crashed in round"):
-        compare(partial(loop, 10), flaky)
+        sb.compare(partial(loop, 10), flaky, 0.05)
 
 
 @pytest.mark.slow

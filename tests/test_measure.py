@@ -14,7 +14,7 @@ from pytest import approx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import stepbench as sb
-from stepbench.processes import child, server
+from stepbench.processes import child, packing, server
 from stepbench.timing import case, flags, host
 from stepbench.timing.clock import Clock
 
@@ -184,6 +184,10 @@ def test_torchs_default_flags_mean_tf32_only_for_convolutions_on_ampere(
     case.check_took_effect({"precision": "tf32" if tf32 else "fp32"}, ran)
     with pytest.raises(sb.StepbenchError, match="did not take effect"):
         case.check_took_effect({"precision": "fp32" if tf32 else "tf32"}, ran)
+
+
+def test_a_function_of_a_built_in_module_travels_by_its_name():
+    assert packing.unpack(packing.pack(int, {}))[0] is int
 
 
 def test_nan_is_a_caution():

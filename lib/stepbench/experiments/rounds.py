@@ -8,7 +8,7 @@ rounds. Any others are timed in further passes.
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from statistics import fmean, median
 
 from stepbench.checking.checker import Checker, over_a_pass
@@ -31,6 +31,7 @@ MAX_PAUSE_GAIN = 1.3  # A side that gains more from taking turns works in the ba
 MAX_BUDGETS = 1.8  # The whole comparison aims to end within this many budgets.
 
 Sides = Mapping[str, Side]
+Lease = Callable[..., AbstractContextManager[Worker]]  # gives a worker, as `sharing.lease` does
 
 
 @contextmanager
@@ -113,8 +114,9 @@ class Trial:
         seconds: float,
         timeout: float,
         steps: int | None = None,
+        lease: Lease = sharing.lease,
     ) -> None:
-        self.payloads, self.sides, self.timeout = payloads, sides, timeout
+        self.payloads, self.sides, self.timeout, self.lease = payloads, sides, timeout, lease
         self.steps, self.chosen = steps or reach(seconds, sides.values()), steps is not None
         self.together = fit_together(list(sides.values()))
         self.plain: list[Round] = []  # passes in which each side ran undisturbed
@@ -298,7 +300,7 @@ class Trial:
         builds, core = _Builds(self.sides, self.timeout), host.current_core()
         with ExitStack() as stack:
             for name in names:
-                builds.workers[name] = stack.enter_context(sharing.lease(self.payloads[name]))
+                builds.workers[name] = stack.enter_context(self.lease(self.payloads[name]))
                 job = self.payloads[name], core, warm_s, warm_s is None and not self.plain
                 builds.call(name, remote.round_runner.prepare, *job)
             yield builds
@@ -373,6 +375,7 @@ def examine(
     timeout: float,
     unchecked: Collection[str],
     tolerance: float | None,
+    lease: Lease = sharing.lease,
 ) -> dict[str, Side]:
     """Return each side's counts and first step times, and check each candidate's results."""
 
@@ -380,7 +383,7 @@ def examine(
 
     def call(name: str, function: Callable[[*Args], Result], *args: *Args) -> Result:
         # A side's first step is timed in its first trace, so that needs a new process.
-        with blaming(name), sharing.lease(payloads[name], new=name not in seen) as worker:
+        with blaming(name), lease(payloads[name], new=name not in seen) as worker:
             seen.add(name)
             return worker.call(function, *args, timeout=timeout)
 
@@ -401,11 +404,12 @@ def run(
     unchecked: Collection[str] = (),
     tolerance: float | None = None,
     advance: Callable[[int, int], None] = lambda done, total: None,
+    lease: Lease = sharing.lease,
 ) -> ComparisonFields:
     """Check and time the sides, and return the record's fields. The baseline's payload is first."""
     end = time.monotonic() + MAX_BUDGETS * seconds
-    sides = examine(payloads, timeout, unchecked, tolerance)
-    trial = Trial(payloads, sides, seconds, timeout, steps)
+    sides = examine(payloads, timeout, unchecked, tolerance, lease)
+    trial = Trial(payloads, sides, seconds, timeout, steps, lease)
     most, length = schedule(seconds, list(sides.values()))
     # When to stop depends on the clock and on evenness, and never on the ratio that was seen.
     done, fit = 0, most

@@ -134,7 +134,8 @@ def pack(
     # A file loaded by its path cannot be imported by name, so its code has to travel.
     by_value = (
         module is not None
-        and module.__name__.partition(".")[0] not in ("__main__", "stepbench")
+        and module.__name__.partition(".")[0]
+        not in ("__main__", "stepbench", *sys.stdlib_module_names)
         and PathFinder.find_spec(module.__name__.partition(".")[0]) is None
     )
     if by_value:

@@ -16,5 +16,5 @@ def upgrade(record: dict[str, Any]) -> dict[str, Any]:
         if side["check"]["same"] and re.search(NO_UPDATE_COMPARED, side["check"]["words"]):
             sides[name] = side | {"check": side["check"] | {"same": None}}
     # It timed a typical early step, and took all steps to be like that one.
-    reach = {"even": True, "covers": None, "reach_chosen": False, "periods": {}, "stalling": []}
-    return record | reach | {"sides": sides, "notes": record.get("notes") or [], "nan": []}
+    record = record | {"even": True, "covers": None, "reach_chosen": False, "periods": {}}
+    return record | {"sides": sides, "notes": record.get("notes") or [], "stalling": [], "nan": []}
