@@ -50,7 +50,8 @@ help:
 	@echo 'make test-release  run the tests that are slow by nature, before a release'
 	@echo 'make test-gpu   run the tests that need a GPU'
 	@echo 'make doctor     check this machine, and print what a bug report needs'
-	@echo 'make bench      measure stepbench against its own targets [ONLY=name]'
+	@echo 'make bench      measure stepbench against its own targets [DEVICES=cuda] [TIME=9m]'
+	@echo '                [ONLY="doctor gpt-mfu"] [TIMEOUT=600] [OUT=dir] [FRESH=1]'
 	@echo
 	@echo 'Each sets up .venv first. Add ENV=active to use the environment that is active instead.'
 	@echo 'It gets the torch that fits this machine, or TORCH=pip|cpu|cu126|rocm7.14|auto.'
@@ -121,4 +122,5 @@ doctor: $(READY)
 	@$(PY) -m stepbench doctor
 
 bench: $(READY)
-	@$(PY) benchmarks/run.py $(call flag,only,ONLY)
+	@$(PY) benchmarks/run.py $(call flag,device,DEVICES) $(call flag,time,TIME) $(call flag,only,ONLY) \
+		$(call flag,timeout,TIMEOUT) $(call flag,out,OUT) $(call switch,fresh,FRESH)

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import stepbench as sb
-from common import Result, external
+from common import Result, Verdict, external
 from stepbench import text
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -142,7 +142,8 @@ def large() -> Iterator[Result]:
             memory = int(subprocess.check_output([sys.executable, "-c", code, path]))
             costs.append((path.stat().st_size, time.perf_counter() - start, memory))
     if not costs:
-        yield Result("a 200 MB trace", "under 15 s", "it needs STEPBENCH_EXTERNAL_DATA", False)
+        lack = "it needs STEPBENCH_EXTERNAL_DATA"
+        yield Result("a 200 MB trace", "under 15 s", lack, Verdict.NOT_MEASURED)
         return
     (size, seconds, memory), (times, slower, larger) = (
         costs[0],

@@ -1,15 +1,18 @@
 """How often the check of results catches a planted mistake, and confirms a harmless change."""
 
-import sys
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import planted
-from common import Result
+from common import Result, Row, Verdict, pick, setting
+from stepbench import MeasurementError
 from stepbench.checking.checker import Checker
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
+
+Changes = dict[tuple[str, str], list[str]]  # for each model and precision of planted.py
 
 EVERYWHERE = ["no weight decay", "no clipping", "no scheduler", "no zero_grad", "no EMA"]
 MISTAKES = {
@@ -35,42 +38,131 @@ HARMLESS = {
     "transformer": ["fused", "fused attention", "checkpointing", "micro-batches"],
 }
 PRECISIONS = ("fp32", "amp-bf16", "bf16")
+AUTOCAST = ["amp-bf16", "amp-fp16"]
+
+CPU_MISTAKES = {
+    (model, precision): names for model, names in MISTAKES.items() for precision in PRECISIONS
+}
+CPU_HARMLESS = {
+    (model, precision): names + AUTOCAST if precision == "fp32" else names
+    for model, names in HARMLESS.items()
+    for precision in PRECISIONS
+}
+CPU_COMPILED = {("gpt", "fp32"): ["inductor"]}
+
+# A process costs seconds on a GPU, so there are fewer changes there, on larger models.
+IN_A_RESNET = [*EVERYWHERE, "momentum", "nesterov", "batch-norm momentum"]
+IN_A_RESNET += ["eval() left on", "no label smoothing"]
+IN_A_GPT = ["no weight decay", "no clipping", "no zero_grad", "betas", "Adam for AdamW", "lr +15%"]
+IN_A_GPT += ["no causal mask", "unscaled attention", "eval() left on", "no label smoothing"]
+GPU_MISTAKES = {
+    ("resnet", "fp32"): IN_A_RESNET,
+    ("resnet", "amp-bf16"): IN_A_RESNET,
+    ("gpt", "fp32"): IN_A_GPT,
+    ("fused-gpt", "amp-bf16"): IN_A_GPT,
+}
+GPU_HARMLESS = {
+    ("resnet", "fp32"): ["identical", "channels_last", "cudnn.benchmark", "tf32", *AUTOCAST],
+    ("resnet", "amp-bf16"): ["identical", "channels_last", "cudnn.benchmark", "fused"],
+    ("gpt", "fp32"): ["identical", "fused attention", "tf32", *AUTOCAST, "graphed callable"],
+    ("gpt", "amp-bf16"): ["fused attention"],
+    ("fused-gpt", "amp-bf16"): ["identical", "fused"],
+}
+GPU_COMPILED = {("gpt", "fp32"): ["inductor"], ("fused-gpt", "amp-bf16"): ["reduce-overhead"]}
+
+TOY_MISTAKES = {("resnet", "fp32"): ["momentum"], ("fused-gpt", "amp-bf16"): ["no causal mask"]}
+TOY_HARMLESS = {("gpt", "fp32"): ["identical", "fused attention", "tf32", "amp-bf16"]}
+TOY_COMPILED = {("gpt", "fp32"): ["compiled", "reduce-overhead"]}
+
+_starting = threading.Lock()  # Only one thread at a time may ask the fork server for a worker.
+
+
+class Answer(NamedTuple):
+    case: str
+    kind: str  # same, different, unchecked, or the status of a failure
+    words: str
 
 
 def _call(_side: str, *request: Any) -> Any:
-    with Worker() as worker:
-        return worker.call(*request, timeout=300)
+    with _starting:
+        worker = Worker()
+    with worker:
+        return worker.call(*request, timeout=3600)
 
 
-def _answers(changes: dict[str, list[str]], right: bool) -> list[bool | None]:
-    """Each change in each precision. Those that get another answer than `right` are printed."""
-    answers = []
-    for model, names in changes.items():
-        for precision in PRECISIONS:
-            build = partial(planted.build, model, precision)
-            checker = Checker(_call, "baseline", pack(build, {}))
-            mixed = ["amp-bf16", "amp-fp16"] if right and precision == "fp32" else []
-            for name in names + mixed:
-                check = checker.examine(name, pack(build, {"change": name}))["check"]
-                answers.append(check["same"])
-                if check["same"] is not right:
-                    print(f"{model}, {precision}, {name}: {check['words']}", file=sys.stderr)
+def _build(model: str, precision: str, change: str = "") -> Any:
+    import planted  # Only workers need torch.
+
+    return planted.build(model, precision, change)
+
+
+def _examine(model: str, precision: str, names: list[str]) -> list[Answer]:
+    """Check each change against one baseline. One that crashes loses only its own answer."""
+    build, checker, answers = partial(_build, model, precision), None, []
+    for name in names:
+        try:
+            checker = checker or Checker(_call, "baseline", pack(build, {}))
+            check = checker.examine(name, pack(build, {"change": name}))["check"]
+            kind = {True: "same", False: "different", None: "unchecked"}[check["same"]]
+            words = check["words"]
+        except MeasurementError as error:
+            kind, words = error.status, error.reason
+            print(*getattr(error, "__notes__", ()), sep="\n")
+        answers.append(Answer(f"{model}, {precision}, {name}", kind, words))
+        print(": ".join(answers[-1]))
     return answers
 
 
+def _answers(changes: Changes) -> list[Answer]:
+    with ThreadPoolExecutor(setting().cores) as pool:
+        groups = [pool.submit(_examine, *group, names) for group, names in changes.items()]
+        return [answer for group in groups for answer in group.result()]
+
+
+def share_of(answers: list[Answer], kind: str, what: str, least: int, most: int = 100) -> Result:
+    """Judge the percentage of one kind among the answers that this device could give."""
+    kinds = [answer.kind for answer in answers if answer.kind != "unsupported"]
+    target = "all" if least == 100 else f"at least {least}%" if least else f"at most {most}%"
+    if not kinds:
+        return Result(what, target, "this device can run none of them", Verdict.NOT_MEASURED)
+    met = least * len(kinds) <= 100 * kinds.count(kind) <= most * len(kinds)
+    if met and setting().toy:  # A few cases do not show a rate.
+        met = Verdict.NOT_JUDGED
+    return Result(what, target, f"{kinds.count(kind)} of {len(kinds)}", met)
+
+
+def exceptions(answers: list[Answer], right: str) -> Iterator[Result]:
+    """Yield a line for each answer that is not the `right` one."""
+    verdicts = dict.fromkeys(("same", "different", "unchecked"), Verdict.REPORTED)
+    verdicts["unsupported"] = Verdict.NOT_MEASURED
+    for case, kind, words in answers:
+        if kind != right:
+            yield Result(case, right, f"{kind}: {words}", verdicts.get(kind, Verdict.FAILED))
+
+
 def mistakes() -> Iterator[Result]:
-    answers = _answers(MISTAKES, right=False)
-    caught, passed, n = answers.count(False), answers.count(True), len(answers)
-    yield Result("planted mistakes caught", "at least 90%", f"{caught} of {n}", caught >= 0.9 * n)
-    what = "planted mistakes called the same"
-    yield Result(what, "at most 5%", f"{passed} of {n}", passed <= 0.05 * n)
+    answers = _answers(pick(GPU_MISTAKES, CPU_MISTAKES, TOY_MISTAKES))
+    yield share_of(answers, "different", "planted mistakes caught", 90)
+    yield share_of(answers, "same", "planted mistakes called the same", 0, 5)
+    yield from exceptions(answers, "different")
 
 
-def harmless() -> Iterator[Result]:
-    answers = _answers(HARMLESS, right=True)
-    confirmed, n = answers.count(True), len(answers)
-    what = "harmless changes confirmed"
-    yield Result(what, "at least 95%", f"{confirmed} of {n}", confirmed >= 0.95 * n)
+def harmless(what: str, *changes: Changes) -> Iterator[Result]:
+    answers = _answers(pick(*changes))
+    yield share_of(answers, "same", what, pick(100, 95, 100))
+    yield from exceptions(answers, "same")
 
 
-BENCHMARKS = {"mistakes": mistakes, "harmless": harmless}
+def _confirming(what: str, changes: list[Changes], cores: int) -> Row:
+    return Row(partial(harmless, what, *changes), what, "all on a GPU; 95% on a CPU", 110, cores)
+
+
+BENCHMARKS = {
+    "mistakes": Row(mistakes, "planted mistakes caught", "at least 90%", 110, cores=4),
+    "harmless": _confirming(
+        "harmless changes confirmed", [GPU_HARMLESS, CPU_HARMLESS, TOY_HARMLESS], cores=2
+    ),
+    "harmless-compiled": _confirming(
+        "`torch.compile` confirmed", [GPU_COMPILED, CPU_COMPILED, TOY_COMPILED], cores=2
+    ),
+}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from common import Result, elapsed, external, study_time
+from common import Result, Verdict, elapsed, external, study_time
 from stepbench.results import community, loading
 
 
@@ -15,7 +15,7 @@ def corpus() -> Path:
 
 def load() -> Iterator[Result]:
     if not corpus().is_dir():
-        yield Result("`load` of the corpus", "under 5 s", "not run: needs `make data`", False)
+        yield Result("`load` of the corpus", "under 5 s", "needs `make data`", Verdict.NOT_MEASURED)
         return
     cases = len(loading.quietly(corpus()))
     with tempfile.TemporaryDirectory() as folder:

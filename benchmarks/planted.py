@@ -1,15 +1,25 @@
-"""A training step on three small models, with one named mistake or harmless rewrite in it."""
+"""A training step with one named mistake or harmless rewrite in it.
+
+`cnn`, `mlp` and `transformer` are tiny. `resnet` and the two GPTs are large enough for a GPU to use
+tensor cores and kernels that add in no fixed order.
+"""
 
 import copy
 import math
 
 import torch
+import torchvision
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler, swa_utils
 from torch.utils.checkpoint import checkpoint
 
+from common import pick, setting
+from stepbench import Unsupported
 from stepbench.timing.clock import Step
+from stepbench.timing.devices import why_no_triton, why_unsupported
+
+HEAD = 64  # the width of an attention head in the GPTs
 
 
 class Block(nn.Module):
@@ -21,7 +31,7 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(self.first(x)).unflatten(-1, (3, 4, 8)).permute(2, 0, 3, 1, 4)
-        mask = torch.ones(12, 12, dtype=torch.bool)
+        mask = torch.ones(12, 12, dtype=torch.bool, device=x.device)
         if self.change != "no causal mask":
             mask = mask.tril()
         if self.change != "no padding mask":
@@ -43,7 +53,7 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(change) for _ in range(2))
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x, real = self.embed(tokens), (tokens >= 8) | (torch.arange(12) == 0)
+        x, real = self.embed(tokens), (tokens >= 8) | (torch.arange(12, device=tokens.device) == 0)
         for block in self.blocks:
             if self.change == "checkpointing":
                 x = checkpoint(block, x, real, use_reentrant=False)
@@ -52,10 +62,64 @@ class Transformer(nn.Module):
         return self.head(x.mean(1))
 
 
+class GPTBlock(nn.Module):
+    """Its attention has no dropout and no mask tensor, which would rule out the flash kernel."""
+
+    def __init__(self, width: int, fused: bool, change: str) -> None:
+        super().__init__()
+        self.fused, self.causal = fused, change != "no causal mask"
+        self.scale = 1.0 if change == "unscaled attention" else HEAD**-0.5
+        self.first, self.second = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.Dropout(0.1)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.qkv(self.first(x)).unflatten(-1, (3, -1, HEAD)).permute(2, 0, 3, 1, 4)
+        if self.fused:
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal, scale=self.scale)
+        else:
+            scores = q @ k.mT * self.scale
+            if self.causal:
+                later = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)
+                scores = scores.masked_fill(later, -math.inf)
+            mixed = scores.softmax(-1) @ v
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.second(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, width: int, fused: bool, change: str) -> None:
+        super().__init__()
+        self.embedding = nn.Parameter(torch.randn(1000, width))
+        self.blocks = nn.Sequential(*(GPTBlock(width, fused, change) for _ in range(2)))
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        # Unlike nn.Embedding's, this backward pass adds with atomics on a GPU.
+        x = self.embedding.index_select(0, tokens.flatten()).unflatten(0, tokens.shape)
+        return self.head(self.blocks(x).mean(1))
+
+
+def _large_model(name: str, change: str) -> tuple[nn.Module, torch.Tensor]:
+    if name != "resnet":
+        width, context = pick((256, 256), (128, 32), (64, 8))
+        fused = name == "fused-gpt" or change == "fused attention"
+        return GPT(width, fused, change), torch.randint(1000, (16, context))
+    model, side = torchvision.models.get_model("resnet18", num_classes=10), pick(112, 64, 16)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d) and change == "batch-norm momentum":
+            layer.momentum = 0.05
+    return model, torch.randn(16, 3, side, side)
+
+
 def _model(name: str, change: str) -> tuple[nn.Module, torch.Tensor]:
     def relu() -> nn.Module:
         return nn.ReLU(inplace=change == "in place")
 
+    if name in ("resnet", "gpt", "fused-gpt"):
+        return _large_model(name, change)
     if name == "transformer":
         return Transformer(change), torch.randint(50, (16, 12))
     if name == "mlp":
@@ -70,7 +134,7 @@ def _model(name: str, change: str) -> tuple[nn.Module, torch.Tensor]:
 
 
 def _optimizer(name: str, change: str, parameters: list[torch.Tensor]) -> torch.optim.Optimizer:
-    if name == "cnn":
+    if name in ("cnn", "resnet"):
         kind, settings = torch.optim.SGD, {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
     else:
         kind, settings = torch.optim.AdamW, {"lr": 1e-4, "weight_decay": 0.01}
@@ -90,10 +154,45 @@ def _optimizer(name: str, change: str, parameters: list[torch.Tensor]) -> torch.
     return (torch.optim.Adam if change == "Adam for AdamW" else kind)(groups, **settings)
 
 
+def _prepare(device: torch.device, precision: str, change: str) -> None:
+    """Set torch's flags, and refuse what the device cannot do."""
+    obstacles = [why_unsupported(name, device) for name in (precision, change)]
+    if device.type == "cuda" and change in ("inductor", "reduce-overhead"):
+        obstacles.append(why_no_triton(device))
+    if device.type == "cpu" and change in ("reduce-overhead", "graphed callable"):
+        obstacles.append("a CUDA graph needs a GPU")
+    for obstacle in filter(None, obstacles):
+        raise Unsupported(obstacle)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = change == "tf32"
+    torch.backends.cudnn.benchmark = change == "cudnn.benchmark"
+
+
+def _forward(model: nn.Module, x: torch.Tensor, change: str) -> nn.Module:
+    if change == "graphed callable":
+        return torch.cuda.make_graphed_callables(model, (x.clone(),))
+    options = {
+        "compiled": {"backend": "aot_eager"},
+        "inductor": {"backend": "inductor"},
+        "reduce-overhead": {"mode": "reduce-overhead"},
+    }
+    return torch.compile(model, **options[change]) if change in options else model
+
+
+def _schedule(name: str, change: str, optimizer: torch.optim.Optimizer) -> lr_scheduler.LRScheduler:
+    if name == "cnn":
+        return lr_scheduler.StepLR(optimizer, 60 if change == "other schedule" else 30)
+    if name == "transformer":
+        return lr_scheduler.LinearLR(optimizer, 0.1, total_iters=100)
+    return lr_scheduler.CosineAnnealingLR(optimizer, 500)
+
+
 def build(name: str, precision: str, change: str = "") -> Step:
     """`precision` is fp32, amp-bf16 or bf16. The MLP accumulates over two micro-batches."""
-    model, x = _model(name, change)
-    y, temperature = torch.randint(10, (16,)), nn.Parameter(torch.zeros(()))
+    device = setting().device
+    _prepare(torch.device(device), precision, change)
+    model, x = (each.to(device) for each in _model(name, change))
+    y = torch.randint(10, (16,), device=device)
+    temperature = nn.Parameter(torch.zeros((), device=device))
     if precision == "bf16":
         model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
     if change == "channels_last":
@@ -103,13 +202,8 @@ def build(name: str, precision: str, change: str = "") -> Step:
     model.train(change != "eval() left on")
     weights = list(model.parameters())
     optimizer = _optimizer(name, change, [*weights, temperature])
-    rate, schedule = optimizer.defaults["lr"], None
-    if change != "schedule by hand":
-        schedule = {
-            "cnn": lambda: lr_scheduler.StepLR(optimizer, 60 if change == "other schedule" else 30),
-            "mlp": lambda: lr_scheduler.CosineAnnealingLR(optimizer, 500),
-            "transformer": lambda: lr_scheduler.LinearLR(optimizer, 0.1, total_iters=100),
-        }[name]()
+    rate = optimizer.defaults["lr"]
+    schedule = None if change == "schedule by hand" else _schedule(name, change, optimizer)
     decay = 0.999 if change == "EMA decay" else 0.99
     if name == "transformer":
         ema = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(decay))
@@ -119,11 +213,11 @@ def build(name: str, precision: str, change: str = "") -> Step:
         ema = [weight.detach().clone() for weight in weights]
     half = torch.float16 if change == "amp-fp16" else torch.bfloat16
     mixed = precision == "amp-bf16" or change.startswith("amp-")
-    scaler = torch.amp.GradScaler("cpu", enabled=change == "amp-fp16")
-    forward = torch.compile(model, backend="aot_eager") if change == "compiled" else model
+    scaler = torch.amp.GradScaler(device, enabled=change == "amp-fp16")
+    forward = _forward(model, x, change)
     parts = 2 if (name == "mlp") != (change == "micro-batches") else 1
     smoothing = 0.0 if change == "no label smoothing" else 0.1
-    total, count = torch.zeros(()), 0
+    total, count = torch.zeros((), device=device), 0
 
     def step() -> torch.Tensor:
         nonlocal count
@@ -131,7 +225,7 @@ def build(name: str, precision: str, change: str = "") -> Step:
             optimizer.zero_grad(set_to_none=change != "zeros for None")
         losses = []
         for inputs, labels in zip(x.chunk(parts), y.chunk(parts), strict=True):
-            with torch.autocast("cpu", half, enabled=mixed):
+            with torch.autocast(device, half, enabled=mixed):
                 scores = forward(inputs).float() * temperature.exp()
             loss = F.cross_entropy(scores, labels, label_smoothing=smoothing)
             scaler.scale(loss if change == "loss not divided" else loss / parts).backward()

@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 
 import stepbench as sb
-from common import Result, elapsed, external
+from common import Result, Verdict, elapsed, external
 from stepbench.experiments.predicting import work_of
 from stepbench.prediction import calibration, forecast, measured
 from stepbench.results import community
 
-ABSENT = Result("predictions", "", "they need STEPBENCH_EXTERNAL_DATA", False)
+ABSENT = Result("predictions", "", "they need STEPBENCH_EXTERNAL_DATA", Verdict.NOT_MEASURED)
 
 
 def is_scored(family: str) -> bool:

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 import stepbench as sb
-from common import Result, elapsed, study_time
-from stepbench.processes import remote
+from common import Result, Row, Verdict, elapsed, pick, setting, study_time
+from figures import Figure, by_device
+from stepbench import text
+from stepbench.processes import remote, sharing
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
 from stepbench.timing.clock import Step
@@ -20,6 +22,7 @@ from stepbench.workloads import mnist, sgd
 TRIALS = 100
 PLANTED_TRIALS = 20
 DEFAULT_S = 10  # the default budget of `compare`
+OVER_THE_FLOOR = "fused SGD's time over the memory floor's"
 
 
 def small_cnn() -> Step:
@@ -131,25 +134,32 @@ def wall_time() -> Iterator[Result]:
 
 
 def update() -> Iterator[Result]:
+    """On a GPU the rounds share processes, as they do in a report."""
+    device, model = setting().device, pick("resnet50", "resnet50", "squeezenet1_1")
     others = {
-        "before": partial(sgd.update, "temporaries", "cpu"),
-        "floor": partial(sgd.floor, "cpu"),
+        "before": partial(sgd.update, "temporaries", device, model),
+        "floor": partial(sgd.floor, device, model),
     }
-    results = sb.compare(
-        partial(sgd.update, "fused", "cpu"), others, 15, check=["before"], progress=False
-    )
-
-    def told(result: sb.Comparison, invert: bool) -> tuple[float, str]:
-        low, middle, high = sorted(
-            r ** (-1 if invert else 1) for r in (result.speedup, *result.interval)
+    fused, seconds = partial(sgd.update, "fused", device, model), pick(4, 15, 0.05)
+    with sharing.shared(device != "cpu"):
+        results = sb.compare(
+            fused, others, seconds, steps=pick(None, None, 10), check=["before"], progress=False
         )
-        return middle, f"{middle:.2f}x ({low:.2f} to {high:.2f})"
+    before, floor = results["before"], results["floor"]
 
-    gain, words = told(results["before"], invert=True)
-    met = gain >= 2.5 and bool(results["before"].same_results)
-    yield Result("fused SGD against SINGA-before", "at least 2.5x faster", words, met)
-    over, words = told(results["floor"], invert=False)
-    yield Result("fused SGD's time over the memory floor's", "at most 1.15x", words, over <= 1.15)
+    over, most = Figure(floor.speedup, *floor.interval), 1.15 if device == "cpu" else 1.05
+    times = f"{text.seconds(floor.step.baseline)} against {text.seconds(floor.step.candidate)}"
+    words = f"{over.words(text.ratio)}; {times}"
+    yield Result(OVER_THE_FLOOR, f"at most {most}x", words, by_device(over.within(most=most)))
+
+    gain = Figure(before.speedup, *before.interval).inverse()
+    target, verdict = "reported", Verdict.REPORTED
+    if device == "cpu":
+        target, verdict = "at least 2.5x faster", by_device(gain.within(2.5))
+    words = gain.words(text.ratio)
+    if not before.same_results:
+        words, verdict = f"{words}; {before.check}", Verdict.MISSED
+    yield Result("fused SGD against SINGA-before", target, words, verdict)
 
 
 def accuracy() -> Iterator[Result]:
@@ -172,7 +182,7 @@ BENCHMARKS = {
     "identical-default-busy": partial(identical, True, DEFAULT_S, PLANTED_TRIALS),
     "planted": planted,
     "wall-time": wall_time,
-    "sgd-update": update,
+    "sgd-update": Row(update, OVER_THE_FLOOR, "at most 1.05x on an H100; 1.15x on a CPU", 25),
     "mnist": accuracy,
     "sgd-study": lambda: [study_time("sgd", 2)],
 }

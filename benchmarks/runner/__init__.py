@@ -1,0 +1,1 @@
+"""What runs the benchmarks. It knows of a row only what its `Entry` says."""
