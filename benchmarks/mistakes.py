@@ -43,6 +43,10 @@ AUTOCAST = ["amp-bf16", "amp-fp16"]
 CPU_MISTAKES = {
     (model, precision): names for model, names in MISTAKES.items() for precision in PRECISIONS
 }
+# With AdamW these change nothing in pure bf16, which rounds their effect away.
+ROUNDED_AWAY = "no weight decay", "wrong group", "amsgrad"
+for group in (("mlp", "bf16"), ("transformer", "bf16")):
+    CPU_MISTAKES[group] = [name for name in CPU_MISTAKES[group] if name not in ROUNDED_AWAY]
 CPU_HARMLESS = {
     (model, precision): names + AUTOCAST if precision == "fp32" else names
     for model, names in HARMLESS.items()

@@ -183,7 +183,7 @@ def _schedule(name: str, change: str, optimizer: torch.optim.Optimizer) -> lr_sc
         return lr_scheduler.StepLR(optimizer, 60 if change == "other schedule" else 30)
     if name == "transformer":
         return lr_scheduler.LinearLR(optimizer, 0.1, total_iters=100)
-    return lr_scheduler.CosineAnnealingLR(optimizer, 500)
+    return lr_scheduler.CosineAnnealingLR(optimizer, 500 if name == "mlp" else 50)
 
 
 def build(name: str, precision: str, change: str = "") -> Step:
@@ -217,6 +217,8 @@ def build(name: str, precision: str, change: str = "") -> Step:
     forward = _forward(model, x, change)
     parts = 2 if (name == "mlp") != (change == "micro-batches") else 1
     smoothing = 0.0 if change == "no label smoothing" else 0.1
+    # The MLP's norm is near 0.8. If it were always clipped, that would undo "loss not divided".
+    largest_norm = 0.8 if name == "mlp" else 1.0
     total, count = torch.zeros((), device=device), 0
 
     def step() -> torch.Tensor:
@@ -232,7 +234,7 @@ def build(name: str, precision: str, change: str = "") -> Step:
             losses.append(loss.detach())
         scaler.unscale_(optimizer)
         if change != "no clipping":
-            nn.utils.clip_grad_norm_([*weights, temperature], 1.0)
+            nn.utils.clip_grad_norm_([*weights, temperature], largest_norm)
         if schedule is None:
             factor = (
                 0.1 ** (count // 30) if name == "cnn" else (1 + math.cos(math.pi * count / 500)) / 2

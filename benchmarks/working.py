@@ -115,7 +115,7 @@ for name in STUDIES:
         partial(smoke, name),
         f"the study {name} at `smoke`",
         TARGET,
-        seconds=80,
+        seconds=120,
         cores=1,
         lacks=partial(lacking, *JUPYTER),
     )

@@ -389,6 +389,8 @@ def test_every_row_is_listed_once_and_the_untimed_ones_come_first():
     assert {"identical", "planted", "uneven", "mistakes"} <= set(names)
     kinds = [(each.plain, not each.cores) for each in entries]
     assert kinds == sorted(kinds)
+    h100 = command.room({"cores": 16, "memory_gib": 126}, 79 * 2**30)
+    assert sum(each.cores for each in entries) <= h100  # There they all start at once.
     assert all(each.what and each.target for each in entries if not each.plain)
 
 
@@ -406,23 +408,27 @@ def after_training(model, precision, change, steps):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("table", ["CPU_MISTAKES", "GPU_MISTAKES"])
-def test_each_planted_mistake_changes_what_training_computes(table, setting):
+@pytest.mark.parametrize(("table", "steps"), [("CPU_MISTAKES", 40), ("GPU_MISTAKES", 3)])
+def test_each_planted_mistake_changes_what_training_computes(table, steps, setting):
     setting(toy=True)
-    steps, without_effect = 40 if table == "CPU_MISTAKES" else 3, []
+    without_effect = []
     for group, names in getattr(import_module("mistakes"), table).items():
+        if group == ("resnet", "amp-bf16"):  # It has fp32's mistakes, and takes a CPU minutes.
+            continue
         right = after_training(*group, "", steps)
         assert torch.equal(right, after_training(*group, "identical", steps))
-        alike = [name for name in names if right.equal(after_training(*group, name, steps))]
-        without_effect += [(*group, name) for name in alike]
+        for name in names:
+            if (after_training(*group, name, steps) - right).abs().max() < 1e-6:
+                without_effect.append((*group, name))
     assert without_effect == []
 
 
-def at_toy_size(folder, *words, **variables):
+def at_toy_size(folder, *words):
     """Run the command as on a host where stepbench is not on the path. Return the stored rows."""
     environ = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environ |= {"OMP_NUM_THREADS": "1"}
     command = [sys.executable, ROOT / "benchmarks" / "run.py", "--toy", f"--out={folder}", *words]
-    done = subprocess.run(command, env=environ | variables, capture_output=True, text=True)
+    done = subprocess.run(command, env=environ, capture_output=True, text=True)
     assert done.returncode in (0, 3), done.stdout + done.stderr
     (path,) = folder.iterdir()
     with zipfile.ZipFile(path) as packed:

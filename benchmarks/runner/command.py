@@ -25,7 +25,8 @@ from stepbench.timing import host
 
 SURVEY_S = 600.0  # importing torch from a cold network file system
 RESERVED_S = ENDING_S + 1  # of the time limit, for stopping the rows and writing the archive
-BYTES_FOR_A_CORE = 4 * 2**30  # of a GPU's memory, for the rows that run side by side
+GIB_FOR_A_CORE = 3.5  # of the host's and of the GPU's memory, for rows that run side by side
+GPU_CROWDING = 1.4  # Such rows often wait for the GPU, so more of them fit than there are cores.
 GPU_LISTS = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 
 
@@ -84,6 +85,14 @@ def _chosen(entries: list[Entry], only: list[str], with_plain: bool) -> list[Ent
     return [entry for entry in entries if with_plain or not entry.plain]
 
 
+def room(environment: dict[str, Any], gpu_bytes: int | None) -> int:
+    """Return how many cores the rows that run side by side may ask for in all."""
+    cores, gib = environment["cores"], environment["memory_gib"]
+    if gpu_bytes:
+        cores, gib = GPU_CROWDING * cores, min(gib, gpu_bytes / 2**30)
+    return max(1, int(min(cores, gib / GIB_FOR_A_CORE)))
+
+
 def exit_status(verdicts: set[Verdict]) -> int:
     """Return 1 if anything was refuted, 3 if anything is still open, and otherwise 0."""
     if verdicts & {Verdict.MISSED, Verdict.FAILED}:
@@ -110,8 +119,7 @@ def _run(args: argparse.Namespace, scratch: Path, end: float) -> int:
     subject["environment"] = environment
     label = f"{kind}-toy" if args.toy else kind
     stored = archive.Archive(args.out, label, subject, host.revision() or "")
-    cores = min(environment["cores"], (card["memory"] or math.inf) / BYTES_FOR_A_CORE)
-    setting = Setting(kind, card["name"], args.toy, max(1, int(cores)))
+    setting = Setting(kind, card["name"], args.toy, room(environment, card["memory"]))
 
     names = [entry.name for entry in entries]
     print(f"On {card['name']} ({device}), with torch {environment['versions']['torch']}.")
