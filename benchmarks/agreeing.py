@@ -18,6 +18,7 @@ from figures import Figure, as_error, measure, on_a_gpu
 from stepbench import text
 from stepbench.processes import sharing
 from stepbench.processes.packing import prepared
+from stepbench.processes.worker import Worker
 
 SCRIPT = Path(__file__).with_name("ordinary.py")
 LOOPS = {
@@ -140,7 +141,7 @@ def _cost_and_step(mode: str, shared: bool) -> tuple[float, float]:
 
 def case_cost() -> Iterator[Result]:
     """Inference and training take turns in coming first, as the first case has a fresh process."""
-    stopwatch.in_a_fresh_process(int)  # The fork server starts once in a program.
+    Worker().close()  # The fork server starts once in a program.
     fresh, shared = [], []
     for _ in range(pick(2, 3, 1)):
         cases = {}

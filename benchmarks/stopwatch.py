@@ -49,12 +49,16 @@ def alone(build: Callable[[], Step], seconds: float, period: int = 1) -> float:
 
 
 def in_turns(steps: Mapping[str, Step], seconds: float, turns: int) -> dict[str, list[float]]:
-    """Return each step's mean time in each turn, in this process. The order alternates."""
-    for step in steps.values():
+    """Return each step's mean time in each turn, in this process. The order alternates.
+
+    A turn's steps are counted beforehand, as the host can queue seconds of replays in a moment.
+    """
+    counts = {}
+    for name, step in steps.items():
         _mean_step(step, 0, 3)
-        _mean_step(step, seconds)
+        counts[name] = 1 + int(seconds / _mean_step(step, 0, 5))
     times: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(turns):
         for name in reversed(steps) if turn % 2 else steps:
-            times[name].append(_mean_step(steps[name], seconds))
+            times[name].append(_mean_step(steps[name], 0, counts[name]))
     return times

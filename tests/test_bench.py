@@ -340,6 +340,23 @@ def test_a_target_is_judged_only_where_it_was_set(setting, fields, judged):
         assert rule(Verdict.MET) == (Verdict.MET if rule in judged else Verdict.NOT_JUDGED)
 
 
+def test_the_stopwatch_waits_for_the_device_and_takes_turns(monkeypatch):
+    stopwatch, clock, order = import_module("stopwatch"), SimpleNamespace(now=0, queued=0), []
+
+    def launch(name, seconds):
+        order.append(name)
+        clock.queued += seconds
+
+    def wait():
+        clock.now, clock.queued = clock.now + clock.queued, 0
+
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(torch.cpu, "synchronize", wait)
+    steps = {"a": lambda: launch("a", 2), "b": lambda: launch("b", 5)}
+    assert stopwatch.in_turns(steps, 4, 2) == {"a": [2, 2], "b": [5, 5]}
+    assert "".join(order).endswith("aaabbaaa")
+
+
 def test_a_speed_counts_only_against_cuaev_and_with_its_values(setting):
     setting(device="cuda", card="H100")
     speed, times = import_module("against_cuaev").speed, {"ours": [1, 1], "theirs": [3, 3]}

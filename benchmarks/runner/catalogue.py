@@ -22,7 +22,7 @@ MODULES = (
 ORDER = (
     *("gpu-tests", "harmless-compiled", "mistakes", "harmless", "doctor", "commands", "smoke-*"),
     *("stopwatch-device", "stopwatch-host", "cuaev-*", "sgd-update", "gpt-decoding", "gpt-mfu"),
-    *("stopwatch-*", "ab-device", "case-cost", "ab-*", "gpt-mfu-compiled"),
+    *("ab-device", "stopwatch-*", "case-cost", "ab-*", "gpt-mfu-compiled"),
 )
 PLAIN_S = 60.0  # stands in for the estimate that a plain function does not give
 
