@@ -115,6 +115,8 @@ def _run(args: argparse.Namespace, scratch: Path, end: float) -> int:
     everything = [Entry(*fields) for fields in found["entries"]]
     entries = _chosen(everything, args.only, with_plain=kind == "cpu" and not args.toy)
 
+    if kind == "cpu":  # Its rows see no GPU, whether the CPU was named or was all there is.
+        environment["variables"] |= _showing(device)
     subject = {"code": archive.code_digest(), "device": device, "toy": args.toy}
     subject["environment"] = environment
     label = f"{kind}-toy" if args.toy else kind
