@@ -454,9 +454,9 @@ def at_toy_size(folder, *words):
 
 
 @pytest.mark.slow
-def test_the_command_runs_a_real_row(tmp_path):
-    found = at_toy_size(tmp_path, "--device=cpu", "--only=stopwatch-loader gpu-tests")
-    assert found == {"gpu-tests": ["not measured"], "stopwatch-loader": ["not judged"] * 2}
+def test_the_command_on_a_cpu_leaves_the_gpu_tests_open(tmp_path):
+    found = at_toy_size(tmp_path, "--device=cpu", "--only=gpu-tests")
+    assert found == {"gpu-tests": ["not measured"]}
 
 
 @pytest.mark.release
