@@ -125,7 +125,7 @@ class Trial:
         self.notes: list[str] = []
         self.returned: dict[str, tuple[list[float], int]] = {}  # in each side's first pass
         self.assume_even = False  # Then no pass is run.
-        self.ends = False  # A side is a script that is too short for anything but passes.
+        self.ends = False  # A side's loop is too short for anything but passes.
 
     # What the evidence shows
 
@@ -362,7 +362,7 @@ class Trial:
             error.reason += f" at step {done + 1}"
             first = name == next(iter(self.sides)) and not (self.plain or self.notes)
             if first and not self.chosen and done > MIN_STEPS:
-                self.steps = done
+                self.steps, self.ends = done, True  # A short round could run past its end.
                 self.notes.append(f"the verdict stops early, after a crash in {error.reason}")
                 raise _Exhausted
 
