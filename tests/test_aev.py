@@ -13,7 +13,7 @@ from torch.autograd import grad
 from torch.testing import assert_close
 
 import stepbench as sb
-from stepbench.workloads.ani import aev, cpu, features, fused
+from stepbench.workloads.ani import aev, cells, cpu, faults, features, fused
 from stepbench.workloads.ani import definition as d
 
 both = pytest.mark.parametrize("backend", ["reference", "fused"])
@@ -138,7 +138,8 @@ def test_a_third_derivative_is_refused_and_not_zero():
 @pytest.mark.parametrize("only_weights", [False, True])
 def test_the_second_derivative_runs_only_when_it_is_wanted(monkeypatch, only_weights):
     ran = []
-    monkeypatch.setattr(fused, "kernel_for", lambda *_: lambda *a: ran.append(a[0]) or cpu.run(*a))
+    run = cpu._run
+    monkeypatch.setattr(cpu, "_run", lambda *args: ran.append(args[0]) or run(*args))
     (species, x), weights = cluster(1, 4, 3), torch.randn(384).double().requires_grad_()
     energy = (aev(species, x.requires_grad_()) @ weights).tanh().sum()
     grad(energy, x, create_graph=True)[0].square().sum().backward(
@@ -175,6 +176,33 @@ def test_every_pass_matches_the_reference(shape, threads):
     for ours, theirs in zip(passes(*given, "fused"), passes(*given, "reference"), strict=True):
         assert_close(ours, theirs, atol=1e-11 * theirs.abs().max().item(), rtol=0)
     assert torch.get_num_threads() == threads
+
+
+@pytest.mark.parametrize("offset", [-7.0, 5.2052 * cells.SIDE - 7])
+def test_cells_lose_no_neighbour(monkeypatch, offset):
+    monkeypatch.setattr(cells, "FEW_ATOMS", 0)
+    species, x = cluster(2, 150, 14)
+    species[:, ::7], x[:, ::7] = -1, math.nan
+    x[0, 1], x[1, :40] = 1e30, x[1, :40] + cells.SIDE * cells.EDGE  # These share others' cells.
+    given = species, x + offset, torch.randn(2, 150, 384).double(), torch.randn_like(x)
+    for ours, theirs in zip(passes(*given, "fused"), passes(*given, "reference"), strict=True):
+        assert_close(ours, theirs, atol=1e-11 * theirs.abs().max().item(), rtol=0)
+
+
+def test_an_atom_scans_no_more_others_in_a_larger_cluster():
+    for atoms in (1000, 10_000):
+        x = cluster(1, atoms, (10 * atoms) ** (1 / 3))[1].numpy()
+        found = cells.sort(x, np.ones((1, atoms), bool))
+        scanned = np.diff(found.spans).sum((1, 2))[found.cell]
+        assert 59 < scanned.mean() < 0.1 * 27 * cells.EDGE**3
+
+
+def test_coincident_atoms_are_found_behind_others_on_the_same_line():
+    across = np.cross(faults.DIRECTION, [1, 0, 0])
+    x = np.arange(6)[:, None] * (across + 1e-5 * np.array(faults.DIRECTION))
+    x = np.stack([x, x])
+    x[1, 5] = x[1, 0] + 9e-5 * np.array(faults.DIRECTION)
+    assert faults.coincident(x, np.ones((2, 6), bool)) == {1: [0, 5]}
 
 
 @both
@@ -221,12 +249,15 @@ def test_a_device_without_a_kernel_is_unsupported():
 
 @pytest.mark.parametrize("broken", range(4))
 def test_the_self_check_finds_a_fault_in_any_pass(broken):
-    def faulty(which, *tensors):
-        cpu.run(which, *tensors)
-        tensors[-1].mul_(1 + 0.001 * (which == broken))
+    def faulty(*atoms):
+        def fill(which, *tensors):
+            cpu.kernel(*atoms)(which, *tensors)
+            tensors[-1].mul_(1 + 0.001 * (which == broken))
+
+        return fill
 
     with torch.inference_mode():
-        fused.self_check(cpu.run, torch.device("cpu"), torch.float32)
+        fused.self_check(cpu.kernel, torch.device("cpu"), torch.float32)
     with pytest.raises(sb.StepbenchError, match="is wrong on cpu"):
         fused.self_check(faulty, torch.device("cpu"), torch.float32)
 

@@ -198,4 +198,4 @@ def test_the_triton_kernel_needs_headers_and_is_checked_before_use(monkeypatch, 
     with pytest.raises(sb.Unsupported, match="Python's headers"):
         kernel_for(torch.device("cuda:0"), torch.float32)
     (tmp_path / "Python.h").touch()
-    assert [kernel_for(torch.device("cuda:0"), torch.float32)] == checked == [gpu.run]
+    assert [kernel_for(torch.device("cuda:0"), torch.float32)] == checked == [gpu.kernel]

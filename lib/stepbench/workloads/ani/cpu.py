@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepbench.workloads.ani import cpu_kernel, lanes
+from stepbench.workloads.ani import cells, cpu_kernel, faults, lanes
 from stepbench.workloads.ani import definition as d
 from stepbench.workloads.ani.cpu_kernel import BOND, TABLE, atom_pass
+from stepbench.workloads.ani.fused import Pass
 from stepbench.workloads.ani.lanes import at
 
 _LAUNCH = threading.Lock()  # Without OpenMP, numba aborts when two threads launch at once.
@@ -22,7 +23,9 @@ _SOURCES = b"".join(Path(str(each.__file__)).read_bytes() for each in (d, lanes,
 
 
 @numba.njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-def _share(first, stride, which, table, species, rows, x, g, v, out, scratch, near):
+def _share(
+    first, stride, which, table, species, rows, cell, spans, members, x, g, v, out, scratch, near
+):
     """Process every `stride`th molecule, which balances the threads on a batch sorted by size."""
     count, coincide = species.shape[1], False
     place, atoms = at(scratch, first * scratch.shape[1]), at(near, first * near.shape[1])
@@ -43,7 +46,8 @@ def _share(first, stride, which, table, species, rows, x, g, v, out, scratch, ne
                     row[feature] = 0
             if kinds[atom] == d.PADDING:
                 continue
-            args = at(table, 0), count, kinds, place, rate, atom, row, sums, bonds, atoms
+            around = spans[cell[molecule, atom]], at(members, 0)
+            args = at(table, 0), *around, kinds, place, rate, atom, row, sums, bonds, atoms
             # A constant for each pass lets the compiler drop what that pass does not use.
             if which == d.FORWARD:
                 coincide |= atom_pass(d.FORWARD, *args)
@@ -66,16 +70,29 @@ def _entry_points(revision: int) -> tuple[Any, Any]:
     numba's cache notices changes in this file and in a closure, but not in imported modules.
     """
 
-    def serial(which, table, species, rows, x, g, v, out, scratch, near):
-        return _share(
-            np.int64(0), np.int64(1), which, table, species, rows, x, g, v, out, scratch, near
-        ), revision
+    def serial(which, table, species, rows, cell, spans, members, x, g, v, out, scratch, near):
+        args = which, table, species, rows, cell, spans, members, x, g, v, out, scratch, near
+        return _share(np.int64(0), np.int64(1), *args), revision
 
-    def threaded(which, table, species, rows, x, g, v, out, scratch, near):
+    def threaded(which, table, species, rows, cell, spans, members, x, g, v, out, scratch, near):
         coincide, threads = 0, len(near)
         for first in numba.prange(threads):
             coincide += _share(
-                np.int64(first), threads, which, table, species, rows, x, g, v, out, scratch, near
+                np.int64(first),
+                threads,
+                which,
+                table,
+                species,
+                rows,
+                cell,
+                spans,
+                members,
+                x,
+                g,
+                v,
+                out,
+                scratch,
+                near,
             )
         return coincide, revision
 
@@ -89,15 +106,28 @@ def _entry_points(revision: int) -> tuple[Any, Any]:
 _serial, _threaded = _entry_points(int.from_bytes(hashlib.sha256(_SOURCES).digest()[:4]))
 
 
-def run(
-    which: int, species: Tensor, rows: Tensor, x: Tensor, g: Tensor, v: Tensor, out: Tensor
-) -> bool:
-    flat = [tensor.numpy().reshape(-1) for tensor in (x, g, v, out)]
-    wanted, dtype = torch.get_num_threads(), flat[0].dtype
-    threads = min(wanted, len(species), numba.config.NUMBA_NUM_THREADS)
-    room = species.shape[1] + 16  # The spare keeps threads off each other's cache lines.
+def kernel(species: Tensor, rows: Tensor, x: Tensor, checked: bool) -> Pass:
+    if not checked and faults.unusable(species, x).any():
+        raise faults.Noticed
+    kinds = (
+        species.numpy().copy()
+    )  # The passes index with them, after the caller may have moved on.
+    fixed = kinds, rows.numpy(), *cells.sort(x.numpy(), kinds != d.PADDING)
+
+    def fill(which: int, x: Tensor, g: Tensor, v: Tensor, out: Tensor) -> None:
+        if _run(which, fixed, [tensor.numpy().reshape(-1) for tensor in (x, g, v, out)]):
+            raise faults.Noticed
+
+    return fill
+
+
+def _run(which: int, fixed: tuple[np.ndarray, ...], flat: list[np.ndarray]) -> bool:
+    """Run one pass, and return whether two atoms coincide."""
+    wanted, dtype, (molecules, count) = torch.get_num_threads(), flat[0].dtype, fixed[0].shape
+    threads = min(wanted, molecules, numba.config.NUMBA_NUM_THREADS)
+    room = count + 16  # The spare keeps threads off each other's cache lines.
     scratch = np.zeros((threads, (12 + BOND) * room), dtype), np.zeros((threads, room), np.int64)
-    args = which, TABLE.astype(dtype), species.numpy(), rows.numpy(), *flat, *scratch
+    args = which, TABLE.astype(dtype), *fixed, *flat, *scratch
     if threads == 1:  # as in a DataLoader's worker, where OpenMP must not run after the fork
         return bool(_serial(*args)[0])
     with _LAUNCH:

@@ -146,28 +146,30 @@ def _angular(which, table, j, k, row):
 
 
 @part
-def _neighbours(count, kinds, x, centre, atoms):
+def _neighbours(spans, members, x, centre, atoms):
     """List those within the radial cutoff, with no branch to mispredict."""
     found = 0
-    for other in range(count):
-        vector = load(x, 4 * other, 4) - load(x, 4 * centre, 4)
-        square = dot(vector, vector)
-        atoms[found] = other
-        within = square < like(square, d.RADIAL_CUTOFF**2)
-        found += within & (other != centre) & (kinds[other] != d.PADDING)
+    for span in range(len(spans)):
+        for place in range(spans[span, 0], spans[span, 1]):
+            other = members[place]
+            vector = load(x, 4 * other, 4) - load(x, 4 * centre, 4)
+            square = dot(vector, vector)
+            atoms[found] = other
+            found += (square < like(square, d.RADIAL_CUTOFF**2)) & (other != centre)
     return found
 
 
 @part
-def atom_pass(which, table, count, kinds, x, v, centre, row, sums, bonds, atoms):
+def atom_pass(which, table, spans, members, kinds, x, v, centre, row, sums, bonds, atoms):
     """One atom's terms: into its `row` of features, or from it into the gradients in `sums`.
 
-    `bonds` and `atoms` are scratch space. Returns whether another atom coincides with this one.
+    Its neighbours are among these `spans` of `members`. `bonds` and `atoms` are scratch space.
+    Returns whether another atom coincides with this one.
     """
     gradients = which == d.PULL or which == d.CURVE
     near, coincide, nothing = 0, False, 0 * load(table, 0, 4)
     recoil = nothing
-    for neighbour in range(_neighbours(count, kinds, x, centre, atoms)):
+    for neighbour in range(_neighbours(spans, members, x, centre, atoms)):
         other = atoms[neighbour]
         vector = load(x, 4 * other, 4) - load(x, 4 * centre, 4)
         vector_v = load(v, 4 * other, 4) - load(v, 4 * centre, 4)

@@ -1,15 +1,25 @@
 """`aev`: check the molecules, and hand them to a back end."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stepbench.errors import InputError, choose
+from stepbench.errors import InputError, StepbenchError, choose
 from stepbench.workloads.ani import definition as d
-from stepbench.workloads.ani import fused, reference
+from stepbench.workloads.ani import faults, fused, reference
 
 BACKENDS = {"reference": reference.features, "fused": fused.features}
+
+
+class Order(NamedTuple):
+    """A batch's atoms, sorted by element."""
+
+    slots: Tensor  # all places in the batch, with the padding first
+    padding: int
+    counts: list[int]  # of each element
+    rows: Tensor  # each atom's place among the sorted real atoms; negative for padding
+    owners: Tensor  # each row's molecule
 
 
 def _tensors(species: Any, coordinates: Any) -> tuple[Tensor, Tensor]:
@@ -34,35 +44,15 @@ def _tensors(species: Any, coordinates: Any) -> tuple[Tensor, Tensor]:
     return species.long(), coordinates
 
 
-def _check_atoms(species: Tensor, coordinates: Tensor) -> None:
-    unknown = (species < d.PADDING) | (species >= len(d.ELEMENTS))
-    broken = (species != d.PADDING) & ~coordinates.isfinite().all(-1)
-    if not (unknown | broken).any():
-        return
-    molecule, atom = (unknown | broken).nonzero()[0].tolist()
-    if unknown[molecule, atom]:
-        raise InputError(
-            f"atom {atom} of molecule {molecule} has species {int(species[molecule, atom])}; "
-            "ANI-1x knows the elements H, C, N and O as 0 to 3 (not as atomic numbers), "
-            "and padding as -1"
-        )
-    raise InputError(
-        f"atom {atom} of molecule {molecule} has a NaN or infinite coordinate; "
-        "drop the molecule, or mark padding with species -1"
-    )
-
-
-def _in_rows(species: Tensor, coordinates: Tensor, rows: Tensor, size: int, backend: str) -> Tensor:
+def _in_rows(
+    species: Tensor, x: Tensor, rows: Tensor, size: int, backend: str, checked: bool = False
+) -> Tensor:
     try:
-        return BACKENDS[choose("backend", backend, BACKENDS)](species, coordinates, rows, size)
-    except FloatingPointError:  # A back end notices coincident atoms, and leaves naming them.
-        apart = reference.distances(species, coordinates)
-        place = torch.unravel_index(apart.argmin(), apart.shape)
-        molecule, one, other = map(int, place)
-        raise InputError(
-            f"atoms {one} and {other} of molecule {molecule} coincide (within {d.COINCIDENT} Å); "
-            "remove one, or mark padding with species -1"
-        ) from None
+        return BACKENDS[choose("backend", backend, BACKENDS)](species, x, rows, size, checked)
+    except faults.Noticed:
+        pass
+    faults.refuse(species, x, 1.01 * d.COINCIDENT)  # The back end may have rounded the other way.
+    raise StepbenchError(f"the {backend} AEV refused atoms that have no fault; please report this")
 
 
 def aev(species: Any, coordinates: Any, backend: str = "fused") -> Tensor:
@@ -82,7 +72,6 @@ def aev(species: Any, coordinates: Any, backend: str = "fused") -> Tensor:
         A tensor of the shape (molecules, atoms, 384), with zeros for padding.
     """
     species, coordinates = _tensors(species, coordinates)
-    _check_atoms(species, coordinates)
     rows = torch.arange(species.numel(), device=species.device).view(species.shape)
     flat = _in_rows(species, coordinates, rows, species.numel(), backend)
     return flat.view(*species.shape, d.FEATURES)
@@ -93,19 +82,41 @@ def by_element(
 ) -> tuple[Tensor, Tensor, list[int]]:
     """The real atoms' AEVs sorted by element, each row's molecule, and each element's count.
 
-    Networks want this order, and a back end can write it directly, which saves a gather.
+    Networks want this order, and a back end can write it directly, which saves a gather. With the
+    species of a `prepared` batch, nothing is checked or sorted again.
     """
     species, coordinates = _tensors(species, coordinates)
-    _check_atoms(species, coordinates)
-    order, padding, counts = sort_atoms(species)
-    rows = torch.empty_like(order)
-    rows[order] = torch.arange(-padding, len(order) - padding, device=order.device)
-    packed = _in_rows(species, coordinates, rows.view(species.shape), sum(counts), backend)
-    return packed, order[padding:] // species.shape[1], counts
+    order, checked = _order_of(species), hasattr(species, "prepared_order")
+    packed = _in_rows(species, coordinates, order.rows, sum(order.counts), backend, checked)
+    return packed, order.owners, order.counts
 
 
 def sort_atoms(species: Tensor) -> tuple[Tensor, int, list[int]]:
     """All slots in the order of their species, how many are padding, and each element's count."""
-    kinds = torch.arange(d.PADDING, len(d.ELEMENTS), device=species.device)
-    padding, *counts = (species.flatten() == kinds[:, None]).sum(1).tolist()
-    return species.flatten().argsort(stable=True), padding, counts
+    return _order_of(species)[:3]
+
+
+def prepared(species: Tensor, counts: list[int]) -> Tensor:
+    """Return a copy of `species` that carries their order, for atoms that `faults.refuse` passed.
+
+    `counts` has each element's count, which the caller knows on the host. So neither this function,
+    nor `by_element` and `sort_atoms` on what it returns, read a value from the device.
+    """
+    species = species.to(torch.long, copy=True)
+    vars(species).update(prepared_order=_sorted(species, counts))
+    return species
+
+
+def _order_of(species: Tensor) -> Order:
+    known: Order | None = getattr(species, "prepared_order", None)
+    if known:
+        return known
+    kinds = torch.arange(len(d.ELEMENTS), device=species.device)
+    return _sorted(species, (species.flatten() == kinds[:, None]).sum(1).tolist())
+
+
+def _sorted(species: Tensor, counts: list[int]) -> Order:
+    slots, padding = species.flatten().argsort(stable=True), species.numel() - sum(counts)
+    places = torch.arange(-padding, sum(counts), device=species.device)
+    rows = torch.empty_like(slots).scatter_(0, slots, places).view(species.shape)
+    return Order(slots, padding, counts, rows, slots[padding:] // species.shape[1])

@@ -14,17 +14,18 @@ from stepbench.timing import devices
 from stepbench.workloads.ani import definition as d
 from stepbench.workloads.ani import reference
 
-# run(which pass, species, rows, x, g, v, out) fills `out`, and says whether two atoms coincide.
-Kernel = Callable[[int, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], bool]
+# run(which pass, x, g, v, out) fills `out`.
+Pass = Callable[[int, Tensor, Tensor, Tensor, Tensor], None]
+# kernel(species, rows, x, checked) finds the neighbours, and returns what runs the passes on them.
+# Unless the atoms are checked already, it or the forward pass raises `faults.Noticed` for a fault.
+Kernel = Callable[[Tensor, Tensor, Tensor, bool], Pass]
 
 
 class Atoms(NamedTuple):
     """What stays fixed while the coordinates are differentiated."""
 
-    species: Tensor
-    rows: Tensor
     size: int
-    kernel: Kernel
+    fill: Pass
 
     def run(
         self, which: int, x: Tensor, g: Tensor | None = None, v: Tensor | None = None
@@ -32,10 +33,15 @@ class Atoms(NamedTuple):
         if any(t is not None and torch._C._functorch.is_legacy_batchedtensor(t) for t in (g, v)):
             raise Unsupported('the fused AEV takes no vectorize=True; use backend="reference"')
         out = x.new_empty((self.size, d.FEATURES) if which in (d.FORWARD, d.PUSH) else x.shape)
-        given = ((x if t is None else t).detach().contiguous() for t in (x, g, v))
-        if out.numel() and self.kernel(which, self.species, self.rows, *given, out):  # type: ignore[call-arg]
-            raise FloatingPointError
+        if out.numel():
+            self.fill(
+                which, _plain(x), _plain(x if g is None else g), _plain(x if v is None else v), out
+            )
         return out
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous()
 
 
 class _Edge(torch.autograd.Function):
@@ -110,8 +116,8 @@ def self_check(
         (pulled,) = torch.autograd.grad(value, x, g.requires_grad_(), create_graph=True)
         expected = value, pulled, *torch.autograd.grad(pulled, (g, x), v)
 
-    atoms = Atoms(species.to(device), rows.to(device), count, kernel)
     given = [t.to(device, dtype) for t in (x, g, v)]
+    atoms = Atoms(count, kernel(species.to(device), rows.to(device), _plain(given[0]), True))
     names = "forward", "backward", "double backward", "second derivative"
     for which, (name, right) in enumerate(zip(names, expected, strict=True)):
         gap = (atoms.run(which, *given).cpu() - right.detach()).abs().max()
@@ -130,7 +136,7 @@ def kernel_for(device: torch.device, dtype: torch.dtype) -> Kernel:
             raise Unsupported('the fused AEV needs numba on a CPU; install it, or use "reference"')
         from stepbench.workloads.ani import cpu
 
-        return cpu.run
+        return cpu.kernel
     if device.type != "cuda":
         raise Unsupported(f'there is no fused AEV for {device.type}; use backend="reference"')
     if why := devices.why_no_triton(device):
@@ -139,13 +145,14 @@ def kernel_for(device: torch.device, dtype: torch.dtype) -> Kernel:
         )
     from stepbench.workloads.ani import gpu
 
-    self_check(gpu.run, device, dtype)
-    return gpu.run
+    self_check(gpu.kernel, device, dtype)
+    return gpu.kernel
 
 
-def features(species: Tensor, coordinates: Tensor, rows: Tensor, size: int) -> Tensor:
+def features(
+    species: Tensor, coordinates: Tensor, rows: Tensor, size: int, checked: bool = False
+) -> Tensor:
     """As `reference.features`. A padding atom's row is zeroed, unless it is negative."""
     kernel = kernel_for(coordinates.device, coordinates.dtype)
-    # The species are copied since a kernel indexes with them, after the caller may have moved on.
-    fixed = species.clone(memory_format=torch.contiguous_format)
-    return apply(Atoms(fixed, rows, size, kernel), coordinates)
+    fill = kernel(species.contiguous(), rows, _plain(coordinates), checked)
+    return apply(Atoms(size, fill), coordinates)

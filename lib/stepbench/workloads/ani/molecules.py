@@ -15,6 +15,7 @@ from stepbench import places, text
 from stepbench.errors import InputError, choose, whole_number
 from stepbench.workloads.ani import definition as d
 from stepbench.workloads.ani import layouts, xyz
+from stepbench.workloads.ani.faults import coincident
 from stepbench.workloads.ani.layouts import Block, Raw
 
 KCAL_PER_MOL = 627.5094740631  # in a Hartree; this and the next are CODATA 2018's
@@ -91,27 +92,19 @@ def _tree(points: np.ndarray) -> Any:
     return KDTree(points)
 
 
-def _coincide(coordinates: np.ndarray, real: np.ndarray) -> np.ndarray:
-    """Find the conformers with coincident atoms. Projecting onto a line rules out most."""
-    along = np.where(real, np.nan_to_num(coordinates) @ [0.48, 0.6, 0.64], np.nan)
-    found = np.asarray((np.diff(np.sort(along)) < d.COINCIDENT).any(1))
-    for row in np.flatnonzero(found):
-        found[row] = bool(_tree(coordinates[row, real[row]]).query_pairs(d.COINCIDENT))
-    return found
-
-
 def _usable(raw: Raw, skipped: Counter[str]) -> Raw:
     real = raw.numbers > 0
     coordinates = np.where(real[..., None], raw.coordinates, 0)
     forces = None if raw.forces is None else np.where(real[..., None], raw.forces, 0)
     placed = np.asarray(np.isfinite(coordinates).all((1, 2)))
+    crowded = coincident(coordinates, real & placed[:, None])
     faults = {
         "elements beyond H, C, N and O": ~np.isin(raw.numbers, (0, *d.ATOMIC_NUMBERS)).all(1),
         "having no atoms": ~real.any(1),
         "missing coordinates": ~placed,
         "a missing energy": ~np.isfinite(raw.energies),
         NO_FORCES: np.zeros_like(placed) if forces is None else ~np.isfinite(forces).all((1, 2)),
-        "coincident atoms": _coincide(coordinates, real & placed[:, None]),
+        "coincident atoms": np.isin(range(len(real)), list(crowded)),
     }
     keep = np.ones(len(real), bool)
     for reason, faulty in faults.items():

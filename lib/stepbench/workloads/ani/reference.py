@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from stepbench.workloads.ani import definition as d
+from stepbench.workloads.ani import faults
 
 
 def _cutoff(r: Tensor, radius: float) -> Tensor:
@@ -36,7 +37,7 @@ def _pairs_of_bonds(centres: Tensor) -> tuple[Tensor, Tensor]:
     return j, j + 1 + torch.arange(len(j), device=j.device) - (later.cumsum(0) - later)[j]
 
 
-def distances(species: Tensor, coordinates: Tensor) -> Tensor:
+def _distances(species: Tensor, coordinates: Tensor) -> Tensor:
     """Between the atoms of each molecule; infinite to padding and from an atom to itself."""
     x, real = coordinates.detach(), species != d.PADDING
     itself = torch.eye(species.shape[1], dtype=torch.bool, device=x.device)
@@ -44,11 +45,16 @@ def distances(species: Tensor, coordinates: Tensor) -> Tensor:
     return apart.where(real[:, :, None] & real[:, None] & ~itself, math.inf)
 
 
-def features(species: Tensor, coordinates: Tensor, rows: Tensor, size: int) -> Tensor:
-    """`size` rows of features. `rows` says which of them each atom gets."""
-    apart = distances(species, coordinates)
-    if (apart < d.COINCIDENT).any():
-        raise FloatingPointError
+def features(
+    species: Tensor, coordinates: Tensor, rows: Tensor, size: int, checked: bool = False
+) -> Tensor:
+    """`size` rows of features. `rows` says which of them each atom gets.
+
+    Faulty atoms raise `faults.Noticed`, unless they are `checked` already.
+    """
+    apart = _distances(species, coordinates)
+    if not checked and (faults.unusable(species, coordinates).any() | (apart < d.COINCIDENT).any()):
+        raise faults.Noticed
     x, kind, row = coordinates.flatten(0, 1), species.flatten(), rows.flatten()
 
     def bonds(near: Tensor) -> tuple[Tensor, Tensor, Tensor]:
