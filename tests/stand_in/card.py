@@ -15,6 +15,7 @@ from functools import wraps
 from pathlib import Path
 from types import SimpleNamespace
 
+import capture
 import torch
 import torchvision
 from torch.overrides import TorchFunctionMode
@@ -178,7 +179,6 @@ def install(card):
     vars(torch.cuda).update(
         is_available=lambda: True,
         is_initialized=lambda: state.opened,
-        is_current_stream_capturing=lambda: False,
         device_count=lambda: 1,
         current_device=lambda: 0,
         set_device=open_card,
@@ -196,6 +196,7 @@ def install(card):
         empty_cache=lambda: vars(state).update(reserved=state.allocated),
         mem_get_info=lambda _: (BYTES - state.reserved, BYTES),
         memory_snapshot=list,
+        **capture.NAMES,
     )
     torch.accelerator.current_stream = lambda *_: SimpleNamespace(is_capturing=lambda: False)
     torch._C._cuda_clearCublasWorkspaces = lambda: None

@@ -225,7 +225,7 @@ def take(step: Step, kind: Callable[[], Census] = Census) -> dict[str, Any]:
         register_optimizer_step_pre_hook(lambda *_: census.enter_update(1)),
         register_optimizer_step_post_hook(lambda *_: census.enter_update(-1)),
     ):
-        step()
+        getattr(step, "uncaptured", step)()  # A CUDA graph's replay dispatches nothing.
     # An accelerator comes before the host, which also prepares batches and keeps step counts.
     used = sorted(census.devices, key=lambda name: (name == "cpu", -census.devices[name], name))
     passes = census.tokens.passes(census.differentiates)

@@ -15,6 +15,7 @@ from stepbench.processes import machine
 from stepbench.timing import devices, host
 from stepbench.timing.clock import Step
 from stepbench.timing.replicas import replicate
+from stepbench.workloads import graphs
 from stepbench.workloads.precision import Precision, select
 
 MODES = ("train", "prefill", "decode")
@@ -102,8 +103,8 @@ class Block(nn.Module):
         heads = self.qkv(self.attention_norm(x)).view(batch, length, -1, HEAD)
         q, k, v = (each.transpose(1, 2) for each in heads.chunk(3, dim=2))
         if cache is not None:
-            cache[0, :, :, start : start + length] = k
-            cache[1, :, :, start : start + length] = v
+            new = heads.unflatten(2, (3, -1))[:, :, 1:]  # keys and values, for one copy
+            cache[:, :, :, start : start + length] = new.permute(2, 0, 3, 1, 4)
             k, v = cache[:, :, :, : start + length]
         mixed = self.attend(q, k, v, is_causal=length > 1)
         x = x + self.mix(mixed.transpose(1, 2).reshape(batch, length, width))
@@ -238,13 +239,17 @@ def build(
     compile: bool = False,
     checkpoint: bool = False,
     accumulate: int = 1,
+    graph: bool = False,
 ) -> Step:
     """Build one step of a GPT on `batch` random sequences, which are on the device already.
 
     `train` is a step of AdamW on `context` tokens of each, in `accumulate` parts. `prefill` reads a
     prompt of `context` tokens into the cache and chooses the first new token. `decode` chooses one
-    more token for each sequence, whose cache then holds `context` tokens.
+    more token for each sequence, whose cache then holds `context` tokens. `graph` replays
+    either of these two as a CUDA graph.
     """
+    if graph and mode == "train":
+        raise InputError("graph is for prefill and decode, and not for training")
     numbers, size = Precision(precision, select(device)), SIZES[model]
     options = {"fused_attention": fused_attention, "padded": padded, "checkpoint": checkpoint}
     network = create(size, context, numbers.device, numbers.storage, **options)
@@ -254,13 +259,15 @@ def build(
         step = _training(network, ids, numbers, fused_adamw, accumulate, compile)
     else:
         step = _inference(network, ids, numbers, context - length, compile)
+    if graph:
+        step = graphs.replayed(step, numbers.device)
     vars(step).update(items=batch, uniform=True)
     return step
 
 
 def check(**given: Any) -> dict[str, Any]:
     """Refuse bad parameters before anything is measured, and normalise the others' spelling."""
-    for name in ("fused_attention", "fused_adamw", "padded", "compile", "checkpoint"):
+    for name in ("fused_attention", "fused_adamw", "padded", "compile", "checkpoint", "graph"):
         if not isinstance(given[name], bool):
             raise InputError(f"{name} must be True or False, not {given[name]!r}")
     mode, precision = choose("mode", given["mode"], MODES), names.precision(given["precision"])

@@ -1,6 +1,7 @@
 """TorchANI's training benchmark: ANI-1x's networks on energies, or on energies and forces."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import pairwise, product
 from typing import Any, NamedTuple, cast
 
@@ -12,8 +13,9 @@ from torch.nn.utils import parameters_to_vector
 from stepbench import phase
 from stepbench.errors import InputError, choose, whole_number
 from stepbench.timing.clock import Step
+from stepbench.workloads import graphs
 from stepbench.workloads.ani import definition as d
-from stepbench.workloads.ani import features
+from stepbench.workloads.ani import faults, features
 from stepbench.workloads.ani.molecules import KCAL_PER_MOL, Molecules
 from stepbench.workloads.precision import Precision, select
 
@@ -34,6 +36,11 @@ class Batch(NamedTuple):
     forces: Tensor
     atoms: Tensor
 
+    def take(self, rows: Tensor, counts: np.ndarray) -> "Batch":
+        """Return these conformers, sorted for a step. `counts` holds their compositions."""
+        species, *rest = (each[rows] for each in self)
+        return Batch(features.prepared(species, counts.sum(0).tolist()), *rest)
+
 
 def compositions(molecules: Molecules) -> np.ndarray:
     return np.stack([(molecules.species == kind).sum(1) for kind in range(len(d.ELEMENTS))], 1)
@@ -45,12 +52,14 @@ def self_energies(molecules: Molecules) -> np.ndarray:
 
 
 def to_batch(molecules: Molecules, shifts: np.ndarray, device: torch.device) -> Batch:
+    """Check and sort the atoms here, so that a step on them need not wait for the device."""
     if molecules.forces is None:
         raise InputError("these molecules have no forces; use a file that has them")
-    counts = compositions(molecules)
+    species, counts = torch.tensor(molecules.species), compositions(molecules)
+    faults.refuse(species, torch.tensor(molecules.coordinates, dtype=torch.float32))
     values = molecules.coordinates, molecules.energies - counts @ shifts, molecules.forces
     floats = (torch.tensor(v, dtype=torch.float32, device=device) for v in (*values, counts.sum(1)))
-    return Batch(torch.tensor(molecules.species, device=device), *floats)
+    return Batch(features.prepared(species.to(device), counts.sum(0).tolist()), *floats)
 
 
 def draw(molecules: Molecules, batch: int) -> Molecules:
@@ -115,14 +124,20 @@ class Trainer:
     """`backward="inputs"` asks autograd for the weights' gradients only, not the coordinates'."""
 
     def __init__(
-        self, backend: str | Features, target: str, backward: str, device: torch.device, lr: float
+        self,
+        backend: str | Features,
+        target: str,
+        backward: str,
+        device: torch.device,
+        lr: float,
+        graph: bool = False,
     ) -> None:
         Precision("fp32", device)
         self.forces = choose("target", target, TARGETS) != "energy"
         self.model = Potential(_describer(backend)).to(device)
         only = choose("backward", backward, BACKWARDS) == "inputs"
         self.inputs = list(self.model.parameters()) if only else None
-        self.optimizer = torch.optim.Adam(self.model.parameters(), lr)
+        self.optimizer = graphs.adam(self.model.parameters(), lr, device, graph)
 
     def step(self, batch: Batch) -> Tensor:
         self.optimizer.zero_grad()
@@ -169,17 +184,21 @@ def step(
     batch: int = 256,
     device: str = "auto",
     backends: Mapping[str, Features] | None = None,
+    graph: bool = False,
 ) -> Step:
     """Train on one batch that is already on the device.
 
     `backend` is a function, the name of a built-in back end or of one in `backends`, or `free`.
+    `graph` replays the step as a CUDA graph, for a back end that reads no value, as `fused`.
     """
     place = select(device)
     if backends and isinstance(backend, str):
         backend = backends.get(backend, backend)
     data = to_batch(draw(molecules, batch), self_energies(molecules), place)
-    trainer = Trainer(_free(data) if backend == "free" else backend, target, backward, place, 1e-4)
-    return lambda: trainer.step(data)
+    describe = _free(data) if backend == "free" else backend
+    trainer = Trainer(describe, target, backward, place, 1e-4, graph)
+    eager = partial(trainer.step, data)
+    return graphs.replayed(eager, place, trainer.optimizer) if graph else eager
 
 
 def gradient_gaps(
@@ -232,11 +251,13 @@ def epoch(
     shifts = self_energies(kept)
     train, test = (to_batch(part, shifts, place) for part in (kept, held))
     trainer = Trainer(backend, target, "inputs", place, lr=1e-3)
-    shuffle = torch.Generator().manual_seed(0)
+    shuffle, counts = torch.Generator().manual_seed(0), compositions(kept)
 
     def one_epoch() -> dict[str, float]:
-        order = torch.randperm(len(kept), generator=shuffle).to(place).split(batch)
-        losses = [len(rows) * trainer.step(Batch(*(t[rows] for t in train))) for rows in order]
+        order = torch.randperm(len(kept), generator=shuffle)
+        parts = zip(order.to(place).split(batch), order.split(batch), strict=True)
+        batches = (train.take(rows, counts[on_host.numpy()]) for rows, on_host in parts)
+        losses = [len(each.atoms) * trainer.step(each) for each in batches]
         return {"loss": float(torch.stack(losses).sum()) / len(kept)} | errors(trainer.model, test)
 
     return one_epoch

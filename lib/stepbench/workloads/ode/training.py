@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from stepbench import phase
-from stepbench.errors import choose
+from stepbench.errors import InputError, choose
 from stepbench.timing import census
 from stepbench.timing.clock import Step
+from stepbench.workloads import graphs
 from stepbench.workloads.ode.nnode import METHODS, NNODE
 from stepbench.workloads.ode.problems import PROBLEMS, Problem
 from stepbench.workloads.ode.rhs import Call
@@ -39,21 +40,25 @@ def step(
     device: str = "auto",
     precision: str = "fp64",
     call: Call | None = None,
+    graph: bool = False,
 ) -> Step:
     """One step of Adam. A `rebuilt` grid is made on the host and moved in every step.
 
     `call(f, t, u)` evaluates f on all points, in place of the way that `ode_batch_eval` chooses.
+    `graph` replays the step as a CUDA graph.
     """
     f, u0, tspan, _ = _problem(problem)
     rebuilt, place = (
         choose("grid", grid, ("placed", "rebuilt")) == "rebuilt",
         _device(device, precision),
     )
+    if graph and rebuilt:
+        raise InputError('a CUDA graph cannot replay work on the host; use grid="placed"')
     model = NNODE(
         f, u0, tspan, points, ode_batch_eval=ode_batch_eval, device=place, precision=precision
     )
     model.rhs.call = call
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+    optimizer = graphs.adam(model.parameters(), 1e-3, place, graph)
 
     def one_step() -> torch.Tensor:
         optimizer.zero_grad()
@@ -68,7 +73,7 @@ def step(
             optimizer.step()
         return loss.detach()
 
-    return one_step
+    return graphs.replayed(one_step, place, optimizer) if graph else one_step
 
 
 def _calls_of_f(build: partial[Step]) -> int:
