@@ -104,14 +104,14 @@ def work():
         calls[name] += 1
         return function(*args)
 
-    for name in ("_angular", "_radial"):
-        setattr(gpu_kernel, name, partial(counted, name, getattr(gpu_kernel, name)))
+    parts = {n: partial(counted, n, getattr(gpu_kernel, n)) for n in ("_angular", "_radial")}
     for strangers in (0, 100):
         x = torch.cat(
             [torch.rand(4, 3), 10.0 * torch.arange(1, strangers + 1)[:, None].expand(-1, 3)]
         )
         calls.clear()
-        features.aev(torch.zeros(1, len(x), dtype=torch.long), x[None])
+        with patch.multiple(gpu_kernel, **parts):
+            features.aev(torch.zeros(1, len(x), dtype=torch.long), x[None])
         assert calls == {"_angular": 3, "_radial": 3}, calls
 
 
@@ -170,5 +170,5 @@ def build(capability, real):
 
 if __name__ == "__main__":
     for name in sys.argv[1].split(","):
-        with patch.dict(vars(gpu)), patch.dict(vars(gpu_kernel)):  # A check may change them.
+        with patch.dict(vars(gpu)):  # A check may change its sizes.
             globals()[name](*sys.argv[2:])

@@ -137,6 +137,9 @@ class Recorder:
         searches = any(isinstance(o, torch.optim.LBFGS) for o in self.found.optimizers)
         self.driven = plan.driven and not searches
         self.began = {id(s): getattr(s, "last_epoch", 0) for s in self.found.schedulers}
+        # A CUDA graph keeps the numbers that each group had at the capture, and reads tensors anew.
+        self.captured = {id(group): dict(group) for group in self.found.groups()}
+        self.fixed_rates: set[int] = set()  # the groups whose scheduler cannot reach their graph
         self.hooks = [register_optimizer_step_pre_hook(self._before_update)]
         for scaler in self.found.scalers:  # At its default scale it skips the first steps.
             state = scaler.state_dict()
@@ -206,7 +209,10 @@ class Recorder:
             return _test_gradient(gradient, follower.seed, self.number, size)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if torch.compiler.is_compiling() or _capturing():  # Then only updates are compared.
+        if torch.compiler.is_compiling():  # Then only updates are compared.
+            return
+        if _capturing():
+            self.captured |= {id(group): dict(group) for group in optimizer.param_groups}
             return
         with self._off_the_clock():
             scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales by itself.
@@ -242,12 +248,25 @@ class Recorder:
             self._adopt_late()
         for follower in self.followers.values():
             follower.end_step()
+        self._note_replays()
         for (module, name), record in self.buffers.items():
             buffer = getattr(module, name, None)  # The step may have replaced it.
             if buffer is not None and usable(buffer) and buffer.shape == record.shape:
                 record.values.append(sample(buffer, self.elements))
             else:
                 record.values.append(record.values[-1])
+
+    def _note_replays(self) -> None:
+        """Record the settings of updates that no hook saw, as those of a CUDA graph."""
+        for optimizer in self.found.optimizers:
+            for group in optimizer.param_groups:
+                captured = self.captured.get(id(group), group)
+                for record in self._members(group):
+                    unseen = not record.fed and record.settings[-1] is None
+                    if unseen and (record.values[-1] != record.values[-2]).any():
+                        record.settings[-1] = settings.read(optimizer, captured)
+                        if not isinstance(captured.get("lr"), Tensor):
+                            self.fixed_rates.add(id(group))
 
     def _adopt_late(self) -> None:
         """Follow the modules and optimizers that the first step made, but not its temporaries."""
@@ -315,4 +334,4 @@ class Recorder:
             found = schedules.forecast(optimizer, self.found.schedulers, self.began)
             for group, schedule in zip(optimizer.param_groups, found, strict=False):
                 for record in self._members(group):
-                    record.schedule = schedule
+                    record.schedule = None if id(group) in self.fixed_rates else schedule

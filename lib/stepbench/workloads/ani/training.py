@@ -255,8 +255,9 @@ def epoch(
 
     def one_epoch() -> dict[str, float]:
         order = torch.randperm(len(kept), generator=shuffle)
-        parts = zip(order.to(place).split(batch), order.split(batch), strict=True)
-        batches = (train.take(rows, counts[on_host.numpy()]) for rows, on_host in parts)
+        rows, kinds = order.to(place), counts[order.numpy()]
+        parts = (slice(start, start + batch) for start in range(0, len(kept), batch))
+        batches = (train.take(rows[part], kinds[part]) for part in parts)
         losses = [len(each.atoms) * trainer.step(each) for each in batches]
         return {"loss": float(torch.stack(losses).sum()) / len(kept)} | errors(trainer.model, test)
 
