@@ -1,5 +1,6 @@
 """The fused AEV and force training, beside TorchANI. Both sides use the same networks."""
 
+import math
 import os
 from collections.abc import Iterator
 from functools import cache, partial
@@ -90,6 +91,27 @@ def steps() -> Iterator[Result]:
     yield from against_torchani("the same with `inputs=`", 2.4, train, backward="inputs")
 
 
+def cluster(atoms: int) -> Step:
+    """One cube of atoms on a shaken lattice, at water's density of 0.1 atoms in a Å³."""
+    torch.set_num_threads(1)
+    draw, side = torch.Generator().manual_seed(0), math.ceil(atoms ** (1 / 3) - 1e-9)
+    lattice = 10 ** (1 / 3) * torch.cartesian_prod(*[torch.arange(side)] * 3)[:atoms]
+    x = (lattice + 0.25 * torch.randn(atoms, 3, generator=draw))[
+        torch.randperm(atoms, generator=draw)
+    ]
+    species = torch.randint(4, (1, atoms), generator=draw)
+    return lambda: aev(species, x[None])
+
+
+def clusters() -> Iterator[Result]:
+    sides = (partial(cluster, atoms) for atoms in (10_000, 1000))
+    result = sb.compare(*sides, seconds=8, check=False, progress=False)
+    what = "fused AEV, time for 10,000 atoms over 1,000 at the same density"
+    yield Result(
+        what, "at most 15x", measured(result).partition("; unchecked")[0], result.speedup <= 15
+    )
+
+
 def memory() -> Iterator[Result]:
     for backward in training.BACKWARDS:
         theirs, ours = (
@@ -112,6 +134,7 @@ def memory() -> Iterator[Result]:
 
 BENCHMARKS = {
     "aev": kernels,
+    "aev-cluster": clusters,
     "aev-reference": reference,
     "ani-steps": steps,
     "ani-memory": memory,

@@ -10,9 +10,10 @@ from pytest import approx
 import stepbench as sb
 from stepbench import doctor, names
 from stepbench.experiments.measuring import derived
-from stepbench.workloads import checks, cnn, scaling, sgd
-from stepbench.workloads.ani import aev, read_molecules
+from stepbench.workloads import checks, cnn, scaling, sgd, transformer
+from stepbench.workloads.ani import aev, read_molecules, training
 from stepbench.workloads.ode import NNODE, solve
+from stepbench.workloads.ode import training as ode
 from stepbench.workloads.ode.problems import PROBLEMS
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True)
@@ -104,6 +105,67 @@ def test_the_profiler_tells_a_busy_device_from_an_idle_one():
 
     assert sb.profile(checks.products, params={"device": "cuda"}).busy_share > 0.85
     assert sb.profile(idle).busy_share < 0.1
+
+
+@cuda
+@pytest.mark.parametrize(("atoms", "side"), [(10_000, 46.4), (600, 2.0)], ids=["large", "dense"])
+def test_the_fused_aev_of_a_cluster_matches_the_cpus(atoms, side):
+    species, x = torch.randint(4, (1, atoms)), side * torch.rand(1, atoms, 3, dtype=torch.float64)
+    given, found = (x, torch.randn(1, atoms, 384).double(), torch.randn_like(x)), []
+    for device in ("cpu", "cuda"):
+        x, g, v = (each.to(device, copy=True).requires_grad_() for each in given)
+        value = aev(species, x)
+        (pulled,) = torch.autograd.grad(value, x, g, create_graph=True)
+        found.append([value, pulled, *torch.autograd.grad(pulled, (g, x), v)])
+    for right, ours in zip(*found, strict=True):
+        assert (ours.cpu() - right).norm() < 1e-10 * right.norm()
+
+
+@cuda
+@pytest.mark.parametrize(
+    ("kind", "x", "words"),
+    [(1, 0.0, "coincide"), (1, torch.inf, "infinite"), (6, 1.0, "species 6")],
+)
+def test_the_gpus_search_refuses_faulty_atoms(kind, x, words):
+    with pytest.raises(sb.InputError, match=words):
+        aev([[0, kind]], torch.tensor([[[0, 0, 0], [x, 0, 0]]], device="cuda"))
+
+
+@cuda
+def test_a_force_step_never_waits_for_the_gpu():
+    step = training.step(read_molecules(limit=300), device="cuda")
+    first = step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [step() for _ in range(5)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses[-1] < first
+
+
+def forces(**options):
+    return partial(training.step, read_molecules(limit=300), backward="inputs", **options)
+
+
+@cuda
+@pytest.mark.parametrize("name", ["forces", "ode", "decode"])
+def test_a_cuda_graph_is_confirmed_against_the_eager_step(name):
+    build = {
+        "forces": forces(),
+        "ode": ode.step,
+        "decode": partial(transformer.build, "tiny", "decode", "fp16", 1, 64),
+    }[name]
+    result = sb.compare(partial(build, device="cuda"), partial(build, device="cuda", graph=True), 1)
+    assert result.same_results, result.check
+    assert name == "decode" or "updates agree" in result.check
+
+
+@cuda
+def test_a_capture_that_fails_is_one_row():
+    grid = {"backend": ["reference", "fused"], "graph": True, "device": "cuda"}
+    rows = sb.sweep(forces(), grid, seconds=0.1)
+    assert list(rows.status) == ["error", "ok"], rows.reason.tolist()
+    assert "could not be captured" in rows.reason[0]
 
 
 @cuda

@@ -124,7 +124,7 @@ def thorough():
 
 
 def golden(path):
-    file, gpu.WARP = np.load(path), 1024
+    file, gpu.WARP = np.load(path), 512
     names = "aev", "vjp", "double_backward_aev", "double_backward_coordinates"
     for dtype, tolerance in ((torch.float64, 1e-10), (torch.float32, 5e-5)):
         given = (

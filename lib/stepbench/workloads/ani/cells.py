@@ -6,7 +6,7 @@ import numpy as np
 
 from stepbench.workloads.ani import definition as d
 
-FEW_ATOMS = 400  # Up to here, scanning the whole molecule is faster than sorting it.
+FEW_ATOMS = 600  # Up to about here, scanning the whole molecule is faster than sorting it.
 EDGE = 1.001 * d.RADIAL_CUTOFF  # The spare is for the rounding of a distance.
 SIDE = 2**10  # Cells along an axis. Beyond that they repeat, which only adds atoms to scan.
 

@@ -136,9 +136,11 @@ def _bond(x, v, here, here_v, atom, active):
     vector_v = _minus(_load(v, atom, active), here_v)
     square = tl.where(active, _dot(vector, vector), 64.0)
     inverse = tl.rsqrt(square)
+    r = square * inverse
+    r += 0.5 * inverse * (square - r * r)  # Newton's step, as the Gaussians amplify r's rounding.
     u = _times(tl.where(active, inverse, 0.0), vector)
     r_v = _dot(u, vector_v)
-    return u, _mix(inverse, vector_v, -inverse * r_v, u), square * inverse, r_v, inverse
+    return u, _mix(inverse, vector_v, -inverse * r_v, u), r, r_v, inverse
 
 
 @triton.jit
@@ -181,7 +183,9 @@ def _by_angle(c):
     cos = c * SQUEEZE
     inverse = tl.rsqrt(1 - cos * cos)
     sin = (1 - cos * cos) * inverse
-    b = 0.5 + cos * cosines + sin * sines
+    # As 1 - (half the chord)², which rounds least at the peak, where the power amplifies it.
+    right, up = 0.5 * cos - cosines, 0.5 * sin - sines
+    b = 1 - (right * right + up * up)
     db = cosines * SQUEEZE - cos * inverse * SQUEEZE * sines
     ddb = inverse * inverse * inverse * (-SQUEEZE * SQUEEZE) * sines
     b2 = b * b
