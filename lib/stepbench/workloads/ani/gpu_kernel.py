@@ -327,6 +327,8 @@ def _angular_part(WHICH: tl.constexpr, pair, row, wanted, neighbours, atoms):
         active, last = turn < pairs, k + 1 == ks
         atom_j = first + _entry(lists, total, low, j, active)
         atom_k = first + _entry(lists, total, high, k, active)
+        if WHICH == CURVE:  # Reading these again frees registers, which float64 needs here.
+            here, here_v = _load(x, centre, busy), _load(v, centre, busy)
         bond_j = _bond(x, v, here, here_v, atom_j, active)
         result = _angular(WHICH, cells, bond_j, _bond(x, v, here, here_v, atom_k, active))
         if WRITES:
