@@ -90,6 +90,11 @@ def _capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def _version(tensor: Tensor) -> int:
+    """How often torch has written to the tensor. It keeps no count for inference tensors."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class _Follower:
     """One parameter, and what has happened to it in the current step."""
 
@@ -105,6 +110,7 @@ class _Follower:
 
     def begin_step(self) -> None:
         self.reached = self.carried = False  # by a backward pass; from an earlier step
+        self.version = _version(self.tensor)
         self.used: np.ndarray | None = None
         self.received: np.ndarray | None = None
         self.settings: dict[str, Any] | None = None
@@ -118,6 +124,12 @@ class _Follower:
         record.gradients.append(left if self.used is None else self.used)
         record.received.append(self.received)
         record.settings.append(self.settings)
+
+    @property
+    def replayed(self) -> bool:
+        """Whether the latest step changed it unseen by any hook and by torch, as a graph does."""
+        unseen = not (self.record.fed or self.settings) and self.version == _version(self.tensor)
+        return unseen and bool((self.record.values[-1] != self.record.values[-2]).any())
 
 
 class Recorder:
@@ -257,14 +269,13 @@ class Recorder:
                 record.values.append(record.values[-1])
 
     def _note_replays(self) -> None:
-        """Record the settings of updates that no hook saw, as those of a CUDA graph."""
+        """Record the settings of the updates that a CUDA graph made."""
         for optimizer in self.found.optimizers:
             for group in optimizer.param_groups:
                 captured = self.captured.get(id(group), group)
-                for record in self._members(group):
-                    unseen = not record.fed and record.settings[-1] is None
-                    if unseen and (record.values[-1] != record.values[-2]).any():
-                        record.settings[-1] = settings.read(optimizer, captured)
+                for tensor in group["params"]:
+                    if (follower := self.followers.get(id(tensor))) and follower.replayed:
+                        follower.record.settings[-1] = settings.read(optimizer, captured)
                         if not isinstance(captured.get("lr"), Tensor):
                             self.fixed_rates.add(id(group))
 

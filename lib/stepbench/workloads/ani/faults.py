@@ -28,7 +28,8 @@ def coincident(
     """
     along = np.where(real[..., None], coordinates, np.nan) @ np.array(DIRECTION)
     order = along.argsort(1)
-    along, found = np.take_along_axis(along, order, 1), {}
+    along = np.take_along_axis(along, order, 1)
+    found: dict[int, list[int]] = {}
     for gap in range(1, along.shape[1]):
         rows, places = np.nonzero(along[:, gap:] - along[:, :-gap] < within)
         if not len(rows):
