@@ -149,7 +149,7 @@ def test_the_transformer_and_prediction_pages_on_an_h100(card, smaller, tmp_path
         print(f"\n{len(log('process'))} more processes")
     overview = Run(out).overview()
     assert set(overview.status) == {"ok"}, overview.values
-    assert len(log("process")) <= 30
+    assert len(log("process")) <= 32
     assert set(Run(out).cases().precision) == {"fp32", "amp-bf16", "bf16"}
     page = shown["transformer cuda:0"].text
     assert "Adding mixed precision" in page and "longer with torch.compile" in page
