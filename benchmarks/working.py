@@ -43,7 +43,8 @@ def smoke(study: str) -> Iterator[Result]:
     words = f"{len(parts) - len(lacked) - len(failed)} of {len(parts)} measurements ran"
     for part in failed.drop_duplicates("reason").itertuples():
         words += f"; {part.part}: {part.reason}"
-    yield Result(what, TARGET, words, failed.empty)
+    if len(lacked) < len(parts) or parts.empty:
+        yield Result(what, TARGET, words, failed.empty)
     for part in lacked.drop_duplicates("reason").itertuples():
         yield Result(f"its part {part.part}", TARGET, part.reason, Verdict.NOT_MEASURED)
 

@@ -1,10 +1,10 @@
 """Running a script's steps in a worker, and running it on its own to compare with."""
 
-import json
 import os
-import subprocess
+import runpy
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import stepbench as sb
@@ -26,11 +26,22 @@ def write(folder, code, name="train.py"):
     return sb.script(name, cwd=folder)
 
 
+def _run_plainly(path, cwd, variables):
+    os.chdir(cwd)
+    os.environ.update(variables)
+    sys.path.insert(0, str(SCRIPTS))
+    sys.argv[:] = [path]
+    with suppress(SystemExit):
+        runpy.run_path(path, run_name="__main__")
+    return {name: getattr(sys.modules["toy"], name) for name in ("losses", "notes")}
+
+
 def alone(name, steps, cwd, **variables):
-    """What an example script records when Python runs it."""
-    environ = os.environ | {"STEPS": str(steps), "PYTHONDONTWRITEBYTECODE": "1"} | variables
-    output = subprocess.check_output([sys.executable, SCRIPTS / f"{name}.py"], env=environ, cwd=cwd)
-    return json.loads(output.splitlines()[-1])
+    """What an example script records without our hooks. A plain worker spares importing torch."""
+    given = {"path": str(SCRIPTS / f"{name}.py"), "cwd": cwd}
+    payload = pack(_run_plainly, given | {"variables": variables | {"STEPS": str(steps)}})
+    with Worker() as worker:
+        return worker.call(remote.case.value, payload, timeout=300)
 
 
 def _take(launch, steps):

@@ -251,7 +251,7 @@ def test_parametrized_and_scripted_modules_reach_a_worker(change):
 def test_large_tensors_travel_in_a_file_and_keep_their_sharing():
     weights = R(600, 600).bfloat16()
     payload = pack(print, {"a": nn.Parameter(weights), "b": weights.T[5:], "small": R(3)})
-    assert len(payload) < 10_000
+    assert len(payload) - len(pack(print, {})) < 2000
     a, b, _ = unpack(payload)[1].values()
     assert torch.equal(a, weights) and torch.equal(b, weights.T[5:]) and a.requires_grad
     assert a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()

@@ -141,13 +141,14 @@ def test_workers_draw_other_augmentations_but_compute_the_same(train):
 @pytest.mark.parametrize(
     "name", ["accumulating", "adversarial", "scaled", "closure", "by_hand", "inference"]
 )
-def test_the_check_tells_a_script_from_a_changed_one(name, tmp_path):
+def test_the_check_tells_a_script_from_a_changed_one(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPS", "300")
     code = (SCRIPTS / f"{name}.py").read_text()
     write(tmp_path, (SCRIPTS / "toy.py").read_text().replace("ReLU", "Tanh"), "toy.py")
     write(tmp_path, code)
-    baseline = prepared(example(name, STEPS=300), {})
+    baseline = prepared(example(name), {})
     assert judge(baseline, baseline)["same"] is True
-    assert judge(baseline, sb.script("train.py", cwd=tmp_path, env={"STEPS": 300}))["same"] is False
+    assert judge(baseline, sb.script("train.py", cwd=tmp_path))["same"] is False
 
 
 def test_installed_modules_are_imported_once_and_variables_keep_their_effect(tmp_path, monkeypatch):

@@ -23,19 +23,20 @@ STYLES = {
 
 
 @pytest.mark.parametrize("name", STYLES)
-def test_each_step_is_one_of_the_scripts_own(name, tmp_path):
+def test_each_step_is_one_of_the_scripts_own(name, tmp_path, monkeypatch):
     """The script's own record of its losses, from a run without stepbench, is the reference."""
-    if name == "with_lightning":
-        pytest.importorskip("lightning")
+    monkeypatch.setenv("STEPS", "80")  # A script's own variables would give it a fork server too.
     samples, phases = STYLES[name]
-    steps = follow(example(name, STEPS=80), 70)["steps"]
+    steps = follow(example(name), 70)["steps"]
     own = alone(name, 70, tmp_path)["losses"]
     assert [step["result"] for step in steps] == pytest.approx(own, rel=1e-5, abs=1e-6)
     assert {step["items"] for step in steps[1:]} == {samples}
     assert set(steps[5]["phases"]) == phases
 
 
-@pytest.mark.parametrize("part", ["model", "step", "update"])
+@pytest.mark.parametrize(
+    "part", ["step", *(pytest.param(p, marks=pytest.mark.release) for p in ("model", "update"))]
+)
 def test_compiled_code_gets_no_further_graph_break_or_recompilation(part, tmp_path):
     settings = {"PART": part, "BACKEND": "aot_eager"}
     found, own = (
@@ -48,7 +49,6 @@ def test_compiled_code_gets_no_further_graph_break_or_recompilation(part, tmp_pa
 
 
 def test_trainer_has_a_step_for_each_update_and_its_checkpoints_are_redirected(tmp_path):
-    pytest.importorskip("transformers")
     found = follow(sb.script(SCRIPTS / "with_trainer.py", "--save-steps=3", cwd=tmp_path), 10)
     assert {step["items"] for step in found["steps"][1:]} == {16}
     assert "out/checkpoint-9/model.safetensors" in found["script"]["redirected"]

@@ -254,10 +254,9 @@ def test_a_scripts_samples_are_those_of_its_timed_steps(tmp_path):
 
 @pytest.mark.release
 @pytest.mark.parametrize(
-    ("name", "package", "samples"),
-    [("with_lightning", "lightning", 8), ("with_trainer", "transformers", 16)],
+    ("name", "samples"),
+    [("with_lightning", 8), ("with_trainer", 16)],
 )
-def test_each_timed_step_is_one_of_a_frameworks_own(name, package, samples):
-    pytest.importorskip(package)
+def test_each_timed_step_is_one_of_a_frameworks_own(name, samples):
     taken = in_script(example(name), in_turns)
     assert [(times, items) for times, items, *_ in taken] == [([1] * 21, samples)] * 4

@@ -1,6 +1,5 @@
 """Our GPT against closed forms and against itself, and tokens and MFU for any language model."""
 
-import importlib.util
 import json
 from functools import partial
 
@@ -21,9 +20,6 @@ TINY, CPU = transformer.SIZES["tiny"], torch.device("cpu")
 LAYERS, WIDTH, VOCABULARY = TINY
 MATRICES = LAYERS * 12 * WIDTH**2 + VOCABULARY * WIDTH
 tiny = partial(transformer.build, "tiny", batch=4, context=16, device="cpu")
-needs_transformers = pytest.mark.skipif(
-    not importlib.util.find_spec("transformers"), reason="transformers is optional"
-)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +189,6 @@ def test_tune_offers_the_other_attention_back_ends():
     assert not [c for c in changes.applicable(plain, False, True) if "attention" in c.name]
 
 
-@needs_transformers
 def test_a_hugging_face_model_by_its_type_or_its_configuration(tmp_path):
     assert (zoo.check_name("gpt2"), zoo.shape_of("hf/gpt2", None, None)) == ("hf/gpt2", (512,))
     sizes = {"n_layer": LAYERS, "n_embd": WIDTH, "n_head": 2, "vocab_size": VOCABULARY}

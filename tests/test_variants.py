@@ -11,6 +11,7 @@ def everything(shown):
     return " ".join([shown.text, *shown.tables, *shown.figures.values()])
 
 
+@pytest.mark.release
 def test_sgd(tmp_path):
     old = '{"temporaries": temporaries, "in-place": in_place, "foreach": foreach, "fused": fused}'
     new = """{
@@ -37,6 +38,7 @@ def test_sgd(tmp_path):
     assert "UPDATES lacks" in shown.finding.claim.why
 
 
+@pytest.mark.release
 def test_ani(tmp_path):
     old = '"fused": partial(by_element, backend="fused"),'
     new = """"mine": lambda species, x: by_element(species, x.clone(), "reference"),

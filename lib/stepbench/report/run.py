@@ -124,13 +124,21 @@ class Run:
         seconds: float,
         timeout: float | None = None,
         check: bool | Collection[str] = True,
+        steps: int | None = None,
     ) -> Comparisons | None:
         """`sb.compare` of the first side with the others. None if it failed; `status` says why."""
         self._claim(part)
         if not self.replay:
             path = storage.path_for(self.folder, "comparisons", part)
             kept = comparing.obtain(
-                sides, seconds, timeout, path, fresh=self.fresh, check=check, progress=_title(part)
+                sides,
+                seconds,
+                timeout,
+                path,
+                steps=steps,
+                fresh=self.fresh,
+                check=check,
+                progress=_title(part),
             )
             self.note(part, "comparisons", [(kept.file, kept.reused)])
         return self.comparison(part)

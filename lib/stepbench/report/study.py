@@ -23,7 +23,7 @@ from stepbench.results.comparison import Comparisons
 from stepbench.results.screening import DISTURBED, screen
 
 T = TypeVar("T")
-SMOKE_SECONDS = 0.1
+SMOKE_SECONDS, SMOKE_STEPS = 0.1, 10
 
 _read: dict[str, Any] = {}
 
@@ -171,16 +171,17 @@ class Study:
 
         Every side is checked, except those named in `unchecked`. A candidate that fails is a row
         with its status, and the others are compared without it. `seconds` is the quick profile's
-        budget, and `full` takes ten times as long.
+        budget, `full` takes ten times as long, and `smoke` covers only 10 steps.
         """
         left, failed, results = dict(sides), dict[str, str](), None
         self._forget(name)
         self._on_terms(rank)
+        budget, steps = self._budget(seconds, 10), self.pick(None, smoke=SMOKE_STEPS)
         while len(left) > 1 and results is None:
             part = self._part(name, *(f"without {side}" for side in failed))
             self._parts.setdefault(name, []).append(part)
             checked = [side for side in list(left)[1:] if side not in unchecked]
-            results = self.run.compare(part, left, self._budget(seconds, 10), self.timeout, checked)
+            results = self.run.compare(part, left, budget, self.timeout, checked, steps)
             self._say_status(part)
             status, reason = self.run.outcome(part)
             blamed = [side for side in list(left)[1:] if reason.startswith(f"{side}: ")]
