@@ -260,3 +260,36 @@ def test_a_scripts_samples_are_those_of_its_timed_steps(tmp_path):
 def test_each_timed_step_is_one_of_a_frameworks_own(name, samples):
     taken = in_script(example(name), in_turns)
     assert [(times, items) for times, items, *_ in taken] == [([1] * 21, samples)] * 4
+
+
+SHORT_BATCH = """
+import time, torch
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        time.sleep(len(x) / 1000)
+        return super().forward(x)
+
+model = Model(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+while True:
+    for batch in torch.randn(701, 4).split(100):
+        model(batch).mean().backward()
+        optimizer.step()
+"""
+
+
+def test_a_short_batch_that_only_a_timed_step_has_is_counted(tmp_path):
+    found = sb.measure(write(tmp_path, SHORT_BATCH), 0.5).details
+    first, last = found["covers"]
+    sizes = [100 if number % 8 else 1 for number in range(first, last + 1)]
+    assert 1 in sizes
+    assert found["items"] == approx(loops.mean(sizes, found["period"]))
+
+
+@pytest.mark.parametrize(
+    ("times", "quick"),
+    [([10, 10, 7, 10, 10], True), ([10, 9, 11, 30, 10], False), ([10] * 200 + [1], False)],
+)
+def test_quick_steps_count_only_where_they_move_the_mean(times, quick):
+    assert loops.has_quick_steps(times) is quick

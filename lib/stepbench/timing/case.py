@@ -214,7 +214,9 @@ def observe(
     seen = seen[first - 2 : last - 1] or [getattr(step, "items", params.get("batch"))]
     if isinstance(step, Loop):
         seen, alike = step.samples()
-        timed["phases_match"] &= alike
+        # A timed step does not count its samples, so only its time may show a short batch.
+        short = bool(seen) and loops.has_quick_steps(timed["free_samples"] or timed["samples"])
+        timed["phases_match"] &= alike and not short
     items = typical(seen, timed["period"])
 
     timed["covers"] = [earlier + first, earlier + last]

@@ -151,6 +151,12 @@ def goes_on_alike(times: Series, later: Series, period: int, skipped: int) -> bo
     return stray <= MAX_STRAY_SHARE and abs(stats.drift(list(times))) <= 0.1
 
 
+def has_quick_steps(times: Series) -> bool:
+    """Whether some steps are so quick, as with a short batch, that they lower the mean by 1%."""
+    saved = 1 - np.divide(times, np.median(times))
+    return bool(saved[saved > 0.2].sum() > 0.01 * len(times))
+
+
 def one_sided(ours: Sequence[float], theirs: Sequence[float]) -> bool:
     """Whether one side stalls more than the other, judging by each round's `stall_share`.
 
