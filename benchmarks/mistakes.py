@@ -78,6 +78,7 @@ TOY_MISTAKES = {("resnet", "fp32"): ["momentum"], ("fused-gpt", "amp-bf16"): ["n
 TOY_HARMLESS = {("gpt", "fp32"): ["identical", "fused attention", "tf32", "amp-bf16"]}
 TOY_COMPILED = {("gpt", "fp32"): ["compiled", "reduce-overhead"]}
 
+ANSWERED = "same", "different", "unchecked"  # Any other kind of answer is a failure.
 _starting = threading.Lock()  # Only one thread at a time may ask the fork server for a worker.
 
 
@@ -124,11 +125,16 @@ def _answers(changes: Changes) -> list[Answer]:
 
 
 def share_of(answers: list[Answer], kind: str, what: str, least: int, most: int = 100) -> Result:
-    """Judge the percentage of one kind among the answers that this device could give."""
+    """Judge the percentage of one kind among the answers that this device could give.
+
+    A crash counts against a least share, and does not help to stay under a greatest one.
+    """
     kinds = [answer.kind for answer in answers if answer.kind != "unsupported"]
+    if not least:
+        kinds = [each for each in kinds if each in ANSWERED]
     target = "all" if least == 100 else f"at least {least}%" if least else f"at most {most}%"
     if not kinds:
-        return Result(what, target, "this device can run none of them", Verdict.NOT_MEASURED)
+        return Result(what, target, "none of them ran on this device", Verdict.NOT_MEASURED)
     met = least * len(kinds) <= 100 * kinds.count(kind) <= most * len(kinds)
     if met and setting().toy:  # A few cases do not show a rate.
         met = Verdict.NOT_JUDGED
@@ -137,7 +143,7 @@ def share_of(answers: list[Answer], kind: str, what: str, least: int, most: int 
 
 def exceptions(answers: list[Answer], right: str) -> Iterator[Result]:
     """Yield a line for each answer that is not the `right` one."""
-    verdicts = dict.fromkeys(("same", "different", "unchecked"), Verdict.REPORTED)
+    verdicts = dict.fromkeys(ANSWERED, Verdict.REPORTED)
     verdicts["unsupported"] = Verdict.NOT_MEASURED
     for case, kind, words in answers:
         if kind != right:

@@ -376,6 +376,13 @@ def test_a_crash_or_a_doubt_of_the_check_catches_no_mistake():
     assert verdicts == [Verdict.REPORTED, Verdict.FAILED, Verdict.NOT_MEASURED]
 
 
+def test_crashes_do_not_make_a_wrong_answer_of_the_check_rare():
+    mistakes = import_module("mistakes")
+    answers = [mistakes.Answer("case", kind, "words") for kind in ["same"] + ["error"] * 39]
+    assert mistakes.share_of(answers, "same", "", 0, 5)[2:] == ("1 of 1", False)
+    assert mistakes.share_of(answers[1:], "same", "", 0, 5).verdict == Verdict.NOT_MEASURED
+
+
 @pytest.mark.parametrize(
     ("children", "verdict"),
     [
