@@ -150,7 +150,8 @@ def test_quick_on_an_h100_is_whole_and_starts_few_processes(card, smaller, tmp_p
     assert "fits, and" in page and "does not." in page
     assert "not synchronised" in " ".join(shown["sgd cuda:0"].tables)
     assert "that both have" in shown["cnn cuda:0 fp16"].finding.claim.why
-    assert (processes := len(log("process"))) <= 160
+    processes = len(log("process"))
+    assert processes <= 160
     if processes > 150:
         pytest.xfail(f"with its CUDA graphs it starts {processes} processes; the target is 150")
 
