@@ -117,8 +117,9 @@ def test_smoke_on_an_h100_pairs_its_precisions_and_finds_the_largest_batch(card,
     shown = measure_pages(tmp_path, pages)
     cases = Run(tmp_path).cases()
     assert (set(cases.status), set(cases.device)) == ({"ok"}, {"cuda:0"})
-    assert (cases.paired_speedup.notna() == (cases.precision == "fp16")).all()
-    assert "fits" in shown["scaling cuda:0"].text
+    paired = cases[cases.paired_speedup.notna()]
+    assert list(zip(paired.workload, paired.precision, strict=True)) == [("cnn", "fp16")] * 2
+    assert "Batch 8 fits" in shown["scaling cuda:0"].text
 
 
 @pytest.mark.release
