@@ -1,15 +1,13 @@
 """Memory under CUDA's other allocators, on the stand-in card: a figure is right or missing."""
 
-import os
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 
 import stepbench as sb
+import with_card
 from stepbench.experiments.tuning import changes
-from stepbench.processes import machine, worker
 from stepbench.timing import devices
 
 STATISTICS = "memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"
@@ -22,14 +20,8 @@ BYTES = 4 * 64 * 64
 
 @pytest.fixture(scope="module", autouse=True)
 def card():
-    folders = Path(__file__).with_name("stand_in"), os.environ.get("PYTHONPATH")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, folders))))
-        patch.setenv("STAND_IN_CARD", "H100")
-        patch.setenv("TORCH_STAND_IN", "H100")  # A new tuning variable gives a new server.
-        patch.setattr(machine, "_descriptions", {})
+    with with_card.inserted("H100"):
         yield
-    worker._stop_server()
 
 
 def product(allocator, graph=False):

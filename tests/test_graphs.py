@@ -1,18 +1,16 @@
 """Steps that wait for no value, and their replay on a stand-in for CUDA graphs."""
 
-import os
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import stepbench as sb
+import with_card
 from checked import judge
 from stand_in import capture
-from stepbench.processes import machine, worker
 from stepbench.timing import census
 from stepbench.workloads import graphs, transformer
 from stepbench.workloads.ani import features, read_molecules, training
@@ -125,14 +123,8 @@ def test_what_no_graph_can_replay_is_refused(build, error, words):
 
 @pytest.fixture(scope="module")
 def card():
-    with pytest.MonkeyPatch.context() as patch:
-        folders = Path(__file__).with_name("stand_in"), os.environ.get("PYTHONPATH")
-        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, folders))))
-        patch.setenv("STAND_IN_CARD", "H100")
-        patch.setenv("TORCH_STAND_IN", "graphs")  # A new tuning variable gives a new server.
-        patch.setattr(machine, "_descriptions", {})
+    with with_card.inserted("H100"):
         yield
-        worker._stop_server()
 
 
 @pytest.mark.slow

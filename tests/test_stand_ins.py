@@ -4,16 +4,17 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
 import torchvision
 
 import stepbench as sb
+import with_card
 from cells import measure_pages
-from stepbench.processes import machine, preflight, worker
+from stepbench.processes import preflight
 from stepbench.report import parameters, studies
 from stepbench.report.run import Run
 from stepbench.workloads import cnn as cnn_workload
@@ -45,18 +46,14 @@ def card(monkeypatch, tmp_path):
     """Call it with a card's name. It returns a function that reads the stand-in's log."""
 
     def insert(name):
-        folders = Path(__file__).with_name("stand_in"), os.environ.get("PYTHONPATH")
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, folders))))
-        monkeypatch.setenv("STAND_IN_CARD", name)
         monkeypatch.setenv("STAND_IN_LOG", str(log := tmp_path / "log"))
-        monkeypatch.setenv("TORCH_STAND_IN", name)  # A new tuning variable gives a new server.
-        monkeypatch.setattr(machine, "_descriptions", {})
+        stack.enter_context(with_card.inserted(name))
         return lambda kind: [
             words[1:] for words in map(json.loads, log.read_text().splitlines()) if words[0] == kind
         ]
 
-    yield insert
-    worker._stop_server()
+    with ExitStack() as stack:
+        yield insert
 
 
 @pytest.fixture
