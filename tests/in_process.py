@@ -17,7 +17,7 @@ from stepbench.timing import phases
 class Worker:
     """It keeps apart what a round holds between its calls, and reports errors as a worker does."""
 
-    resumed = nullcontext
+    resumed = resume = nullcontext
 
     def __init__(self):
         self.side, self.entered = None, set()

@@ -56,7 +56,8 @@ def test_a_mistake_gets_one_line_and_writes_nothing(command, words, tmp_path, ca
     assert not (tmp_path / "run").exists()
 
 
-def test_run_measures_prints_and_resumes(tmp_path, capsys):
+def test_run_measures_prints_and_resumes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     command = "run squeezenet1_1 --mode infer --precision fp32,tf32 --batch 1,2 --size 32"
     argv = [*command.split(), "--device", "cpu", "--seconds", "0.02", "--out", str(tmp_path)]
     assert main(argv) == 0

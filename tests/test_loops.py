@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import stepbench as sb
 from in_process import compare
 from simulated import Device, Host, install
-from stepbench.checking.comparing_results import parting_step
+from stepbench.checking.later import parting_step
 from stepbench.experiments import rounds
 from stepbench.timing import loops, sampling
 from stepbench.timing.clock import Clock

@@ -2,14 +2,13 @@
 
 import json
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 
 import stepbench as sb
 from checked import judge
 from followed import SCRIPTS, contents, example, follow, write
-from stepbench.cli import main, scripts
+from stepbench.cli import main
 from stepbench.processes.packing import prepared
 from stepbench.tuning import changes, edits, outside, search
 
@@ -290,24 +289,6 @@ def test_the_gate_fails_a_branch_that_computes_something_else(repository, capfd)
     assert main([*words, "HEAD", "--markdown"]) == 0
     out = capfd.readouterr().out
     assert "The results are the same" in out and "| working tree |" in out and "logs/log.txt" in out
-
-
-@pytest.mark.parametrize(
-    ("speedup", "high", "same", "samples", "fails"),
-    [
-        (0.9, 0.97, True, 8, True),
-        (0.97, 0.99, True, 8, False),
-        (0.9, 1.1, None, None, False),
-        (2, 3, False, 8, True),
-        (0.5, 0.6, None, 32, False),
-        (2, 3, None, 2, True),
-    ],
-)
-def test_the_gate(speedup, high, same, samples, fails):
-    found = SimpleNamespace(speedup=speedup, interval=(0.5, high), same_results=same)
-    vars(found).update(check="", names=("a", "b"))
-    found.details = {"sides": {"a": {"items": 8}, "b": {"items": samples}}}
-    assert bool(scripts._failure(found, 5)) == fails
 
 
 def test_changes_reach_the_script_and_the_edits_name_its_lines(train, tmp_path):

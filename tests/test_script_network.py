@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from unittest.mock import MagicMock
 
 import pytest
 
@@ -13,7 +14,7 @@ import stepbench as sb
 from checked import judge
 from followed import LOOP, confined, follow, write
 from stepbench.cli import main
-from stepbench.scripts import ending
+from stepbench.scripts import statements
 
 pytestmark = [pytest.mark.slow, confined]
 TOP = "import ctypes, os, socket, subprocess, sys, threading, torch\n"
@@ -198,9 +199,9 @@ def test_the_loop_of_a_module_that_is_imported_already_ends_the_script_too(tmp_p
     import fitting
 
     happened = []
-    stop = ending._Stop(ending.loop_in(((fitting.__file__, 5),)), lambda: happened.append("left"))
-    monkeypatch.setattr(fitting, ending.NAME, stop, raising=False)
-    ending._change_imported(stop)
+    reporter = MagicMock(over=lambda _, items: items, __exit__=lambda *_: happened.append("left"))
+    monkeypatch.setattr(fitting, statements.NAME, reporter, raising=False)
+    statements.change_imported(statements.loops_in(((fitting.__file__, 5),)))
     fitting.Trainer().fit(lambda: None, happened.append)
     assert happened == ["left", "Trainer"]
 

@@ -173,7 +173,8 @@ def cost_of_ten_steps(step):
 def test_a_scripts_timed_step_adds_few_calls_and_no_operation_or_switch():
     calls, *rest = in_script(example("plain"), cost_of_ten_steps)
     # Six take the place of torch's own for the modules, five wrap a call, and three end the step.
-    assert (calls, rest) == (10 * (6 + 5 + 3), [0, 0, False])
+    # Four follow the epoch: one for the batch, one for the loop's item, and two for the step.
+    assert (calls, rest) == (10 * (6 + 5 + 3 + 4), [0, 0, False])
 
 
 def in_turns(step):

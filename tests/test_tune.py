@@ -109,13 +109,6 @@ def test_the_changes_reach_a_folded_model_and_its_step():
     assert "conv2d" in code and "batch_norm" not in code and not kernel.is_contiguous()
 
 
-def test_an_edit_for_a_trainer_names_its_arguments():
-    site = edits.Site("train.py:9", "trainer.train()", False)
-    found = {"mode": None, "sites": {"loader": [site]}}
-    edit = edits.written([Change("", loader=("num_workers", 8))], found)
-    assert edit.endswith("give TrainingArguments these arguments:\ndataloader_num_workers=8")
-
-
 class Sleeper(nn.Linear):
     rest, factor = 0.02, 1
 

@@ -4,10 +4,19 @@ import difflib
 import math
 from collections.abc import Iterable
 from numbers import Integral, Real
+from typing import NamedTuple
 
 from stepbench import masking
 
 OUT_OF_TIME = "the time limit came first"
+
+
+class Skipping(NamedTuple):
+    """What may be skipped to reach the end of a script's epoch, or what was."""
+
+    steps: bool = True
+    evaluation: bool = True
+    failure: str | None = None  # the error for which no steps may be
 
 
 class StepbenchError(Exception):
@@ -74,6 +83,18 @@ class MeasurementError(StepbenchError, RuntimeError):
         self.transient = False  # The cause may lie outside the case, so it is never reused.
         self.of_script = False  # Its notes hold a script's traceback and last output.
         self.ended_after: int | None = None  # the steps that its loop had, if that ended
+        self.side: str | None = None  # of a comparison, that failed
+        self.skipped: Skipping | None = None  # what its script had skipped, which may be the cause
+
+    def skipping_less(self) -> Skipping | None:
+        """Return what to skip in another try, or None if skipping was not the cause."""
+        if not self.skipped or self.ended_after:
+            return None
+        return (
+            Skipping(evaluation=False)
+            if self.skipped.evaluation
+            else Skipping(False, False, self.reason)
+        )
 
     @property
     def reason(self) -> str:

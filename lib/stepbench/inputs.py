@@ -1,10 +1,10 @@
-"""Telling a user's files from installed ones."""
+"""Telling a user's files from installed ones, and naming their lines."""
 
 import os
 import site
 import sysconfig
 
-from stepbench import places
+from stepbench import places, text
 
 PACKAGE = f"{places.PACKAGE}{os.sep}"
 INSTALLED = tuple(
@@ -25,3 +25,11 @@ def is_users(path: str | None) -> bool:
     return not (
         path.startswith(NOT_INPUTS) or "/site-packages/" in path or "/dist-packages/" in path
     )
+
+
+def name_of(place: tuple[str, int]) -> str:
+    """Name a line of a file as a result shows it, without the folders of this machine."""
+    file = place[0].rpartition("-packages/")[2]
+    if os.path.isabs(file):
+        file = text.anonymous(file) if ".." in (near := os.path.relpath(file)) else near
+    return f"{file}:{place[1]}"

@@ -10,6 +10,7 @@ from stepbench import masking
 
 MEASURE = "STEPBENCH_MEASURE"  # stepbench sets it for every notebook that it executes itself.
 BAR = "{desc}: {n_fmt}/{total_fmt} |{bar:12}| {elapsed} spent, {remaining} left{postfix}"
+LINE, LOG_EVERY_S = BAR.replace(" |{bar:12}|", ","), 300
 
 
 def _stream() -> TextIO:
@@ -27,9 +28,30 @@ def note(message: str) -> None:
     stream.flush()
 
 
+class _Log(tqdm):  # type: ignore[misc]
+    """Progress for a file or a pipe: a plain line now and then, and no bar."""
+
+    lines = 0
+
+    def clear(self, nolock: bool = False) -> None:
+        pass
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if (due := int(self.format_dict["elapsed"] / LOG_EVERY_S)) > self.lines:
+            self.lines = due
+            print(self, file=self.fp, flush=True)
+
+    def close(self) -> None:
+        self.disable = True
+        self._instances.discard(self)
+
+
 def progress_bar(progress: bool | str, title: str, items: list[Any] | None = None) -> Any:
     """Return a tqdm bar over `items`. `progress` turns it on or off, or replaces its `title`."""
-    title = progress if isinstance(progress, str) else title
-    return tqdm(
-        items, title, file=_stream(), disable=not progress, bar_format=BAR, smoothing=0, miniters=1
+    title, stream = progress if isinstance(progress, str) else title, _stream()
+    kind, form = _Log, LINE
+    if stream.isatty() or type(stream).__module__.startswith("ipykernel."):
+        kind, form = tqdm, BAR
+    return kind(
+        items, title, file=stream, disable=not progress, bar_format=form, smoothing=0, miniters=1
     )

@@ -126,6 +126,10 @@ class ScriptFields(TypedDict):
 
     step: str  # what one step is, in words
     trains: bool
+    by_call: NotRequired[bool]  # whether a step is only a call of a model, and no batch or request
+    generates: NotRequired[bool]  # whether several such calls make a request
+    compiled: NotRequired[bool]  # whether it uses torch.compile
+    framework: NotRequired[str | None]  # Trainer or Lightning
     samples_from: str | None
     redirected: list[str]  # the first of the files that it wrote or deleted
     redirected_count: int
@@ -135,6 +139,29 @@ class ScriptFields(TypedDict):
     trackers: list[str]
 
 
+class ChoreFields(TypedDict):
+    """Work that a script does once in many steps."""
+
+    place: str
+    every: Positive  # steps, on average
+    seconds: Amount  # each time
+
+
+class CourseFields(TypedDict):
+    """A script's run beyond its timed steps: its epochs, and the work between its steps."""
+
+    epoch_steps: Positive | None
+    no_epoch: str | None  # why there is none
+    missed: str | None  # work that the script is known to do, and that could not be reached
+    run_steps: Positive | None
+    exit: str | None  # a line that may end the run or an epoch sooner
+    beside: dict[str, Amount]  # the evaluation, saving and other work, as seconds a step
+    beside_error: Amount  # half the interval of their sum
+    chores: list[ChoreFields]
+    skipped_steps: Count  # in an epoch
+    skipped_batches: Count  # in an evaluation
+
+
 class Line(TypedDict):
     """A line of code that takes a part of the time outside all phases."""
 
@@ -142,6 +169,7 @@ class Line(TypedDict):
     code: str
     share: float  # of that time
     within: str | None  # the user's line, further in, that takes most of this one's time
+    of_library: NotRequired[bool]
 
 
 class CaseFields(Timings, Survey):
@@ -161,6 +189,7 @@ class CaseFields(Timings, Survey):
     disturbance: Amount
     script: NotRequired[ScriptFields]
     # The calling process adds these.
+    course: NotRequired[CourseFields]
     lines: NotRequired[list[Line]]
     disturbed: NotRequired[bool]
     turns: NotRequired[list[list[float]]]  # in each, its own step time and its twin's
@@ -190,6 +219,7 @@ class Check(TypedDict):
     words: str
     steps: int
     late: NotRequired[bool]  # The sides agreed in the check, and differed in a timed pass.
+    rates_until: NotRequired[int]  # the last step at which the optimizer's settings were compared
 
 
 class Side(Survey):
@@ -219,6 +249,7 @@ class SideRound(TypedDict, total=False):
     nan: bool
     can_pause: bool
     stalls: float  # Only a short round has it.
+    course: CourseFields  # Only a script has it.
 
 
 Round = dict[str, SideRound]

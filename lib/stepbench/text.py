@@ -33,6 +33,20 @@ def seconds(value: float | None) -> str:
     return _scaled(value, [(1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")])
 
 
+def durations(*values: float) -> list[str]:
+    """Return long times with two significant digits, all in the unit that suits the first."""
+    units = (
+        (2 * 86400, 86400, "days"),
+        (7200, 3600, "h"),
+        (120, 60, "min"),
+        (1, 1, "s"),
+        (0, 1e-3, "ms"),
+    )
+    _, size, unit = next(each for each in units if values[0] >= each[0])
+    places = 0 if values[0] / size >= 9.95 else 1
+    return [f"{value / size:,.{places}f} {unit}" for value in values]
+
+
 def memory(value: float | None) -> str:
     return _scaled(value, [(2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")])
 

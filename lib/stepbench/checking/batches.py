@@ -12,11 +12,12 @@ import torch
 from torch.utils.data import RandomSampler, Subset
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
+from stepbench.processes import child
+
 
 def _seed(index: Any) -> None:
     value = zlib.crc32(repr(index).encode())
-    random.seed(value)
-    np.random.seed(value)
+    child.seed_host(value)
     torch.default_generator.manual_seed(value)
 
 
@@ -39,7 +40,7 @@ def alike() -> Iterator[None]:
     plain_shuffle = RandomSampler.__iter__
 
     def fetch(self: Any, indices: Any) -> Any:
-        states = random.getstate(), np.random.get_state()
+        states = random.getstate(), np.random.get_state(), vars(np.random.bit_generator)["randbits"]
         with torch.random.fork_rng(devices=[]):
             try:
                 if self.auto_collation and not _reads_whole_batches(self.dataset):
@@ -49,6 +50,7 @@ def alike() -> Iterator[None]:
             finally:
                 random.setstate(states[0])
                 np.random.set_state(states[1])
+                vars(np.random.bit_generator)["randbits"] = states[2]
 
     def shuffle(self: Any) -> Iterator[int]:
         if self.generator is None:

@@ -45,7 +45,7 @@ class _Side:
         def run(plan: Plan, counted: bool) -> tuple[Trace, Side | None] | None:
             return call(name, tracing.run, payload, plan, counted)
 
-        self._run = run
+        self._run, self.is_script = run, getattr(payload, "first_run", None) is not None
         asked = run(plan, True)
         found = asked or run(plan._replace(driven=False), True)
         found = found or run(Plan(driven=False, untouched=True), True)
@@ -166,6 +166,8 @@ def _with_schedules(ours: _Side, theirs: _Side, rest: Verdict, tolerance: float 
     If there is time, both sides run until their rates may differ. Otherwise the forecast decides.
     """
     doubts = schedules.doubts(agreement.twins(ours.first, theirs.first).pairs)
+    if ours.is_script:  # Its schedulers are seen at work when it is followed over its epochs.
+        doubts = [doubt for doubt in doubts if not doubt.same]
     if not doubts:
         return rest
     for doubt in doubts:
@@ -219,12 +221,15 @@ def _verdict(ours: _Side, theirs: _Side, tolerance: float | None) -> Verdict:
 
 
 class Checker:
-    """Checks candidates against one baseline. `facts` holds the baseline's counts and times."""
+    """Checks candidates against one baseline. `facts` holds the baseline's counts and times.
+
+    `follows` tells whether a difference may lie far ahead, where no scheduler foretells it.
+    """
 
     def __init__(self, call: Call, name: str, payload: bytes) -> None:
         self._call = call
         self._baseline = _Side(call, name, payload, Plan())
-        self.facts = self._baseline.facts
+        self.facts, self.follows = self._baseline.facts, False
 
     def examine(
         self, name: str, payload: bytes, tolerance: float | None = None, judged: bool = True
@@ -234,5 +239,8 @@ class Checker:
         verdict = Verdict(None, "unchecked: the check was turned off")
         if judged:
             verdict = _verdict(self._baseline, candidate, tolerance)
+            traced = self._baseline.first.parameters + candidate.first.parameters
+            by_hand = any(p.sets_rate and any(p.settings) and not p.schedule for p in traced)
+            self.follows |= verdict.same is not False and (by_hand or candidate.is_script)
         check = Check(same=verdict.same, words=verdict.words, steps=len(candidate.first.results))
         return {**candidate.facts, "check": check}

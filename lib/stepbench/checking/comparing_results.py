@@ -4,21 +4,29 @@
 """
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, overload
 
 from stepbench import masking
+from stepbench.checking import later
 from stepbench.checking.checker import Checker
-from stepbench.errors import InputError, choose
+from stepbench.errors import InputError, MeasurementError, choose, duration
 from stepbench.experiments import comparing, storage
 from stepbench.experiments.comparing import SECONDS, Candidates
 from stepbench.experiments.measuring import Build
-from stepbench.experiments.rounds import Lease, Returned, Sides, blaming
-from stepbench.processes.worker import Args, Result
+from stepbench.experiments.rounds import Call, Lease, Sides, Until, blaming, build_together
+from stepbench.processes.worker import Args, Result, Worker
 from stepbench.progress import note
+from stepbench.results import gate
 from stepbench.results.comparison import THRESHOLD, Comparison, Comparisons
-from stepbench.schema import Check, Side
+from stepbench.schema import ComparisonFields, Side
+
+# Jobs for a worker.
+START, GO_ON = "stepbench.checking.tracing:start", "stepbench.checking.following:go_on"
+FOLLOW_SHARE = 0.2  # of the budget, for following a side beyond its first pass
+MAX_SECONDS = 300.0
 
 
 def _share(name: str, value: Any) -> float:
@@ -27,32 +35,10 @@ def _share(name: str, value: Any) -> float:
     return value
 
 
-def parting_step(ours: Sequence[float], theirs: Sequence[float]) -> int | None:
-    """Return the step at which two loops' identical results suddenly differ, or None.
-
-    Rounding is not the cause of such a jump, since it shows from the start or in the last digit
-    first.
-    """
-    for number, (a, b) in enumerate(zip(ours, theirs, strict=False), 1):
-        if a != b:
-            return number if number > 3 and abs(a - b) > 1e-5 * max(abs(a), abs(b)) else None
-    return None
-
-
-def _over_a_pass(check: Check, ours: Returned, theirs: Returned, cpu: bool) -> Check:
-    """Revise a passed check if the sides' returned numbers diverged during a timed pass."""
-    if not check["same"] or not (step := parting_step(ours[0], theirs[0])):
-        return check
-    a, b = ours[0][step - 1], theirs[0][step - 1]
-    words = f"the sides return the very same until step {step}, and there {a:.6g} against {b:.6g}"
-    if cpu and ours[1] == theirs[1]:
-        return check | {"same": False, "words": words, "late": True}
-    words = f"unchecked: later steps, as {words}; other random numbers may explain that"
-    return check | {"same": None, "words": words, "late": True}
-
-
 class Examiner:
     """The check of one comparison's sides. `check` and `tolerance` are those of `compare`."""
+
+    follower = "stepbench.checking.following:Follower"
 
     def __init__(
         self,
@@ -67,6 +53,27 @@ class Examiner:
         checked = [choose("candidate", name, candidates) for name in wanted]
         self.unchecked = [name for name in candidates if name not in checked]
         self.tolerance = None if tolerance is None else _share("tolerance", tolerance)
+        self._histories: dict[str, later.History] = {}
+        self._follows = False
+
+    def _started(
+        self, payloads: Mapping[str, bytes], timeout: float, lease: Lease, stack: ExitStack
+    ) -> dict[str, Worker]:
+        """Start scripts for their first traces all at once, if that is worth it and they fit."""
+        runs = [run for each in payloads.values() if (run := getattr(each, "first_run", None))]
+        if len(runs) < len(payloads) or not build_together(runs):
+            return {}
+        workers = {name: stack.enter_context(lease(each)) for name, each in payloads.items()}
+        for name, worker in workers.items():
+            worker.send(START, payloads[name])
+        try:
+            for worker in workers.values():
+                with worker.resumed():
+                    worker.receive(timeout)
+        except MeasurementError:  # Each is then started alone, and may fail there in its own right.
+            stack.close()
+            return {}
+        return workers
 
     def examine(
         self, payloads: Mapping[str, bytes], timeout: float, lease: Lease
@@ -75,22 +82,34 @@ class Examiner:
 
         def call(name: str, function: Callable[[*Args], Result], *args: *Args) -> Result:
             # A side's first step is timed in its first trace, so that needs a new process.
-            with blaming(name), lease(payloads[name], new=name not in seen) as worker:
+            process = started.pop(name, None) or lease(payloads[name], new=name not in seen)
+            with blaming(name), process as worker:
                 seen.add(name)
+                worker.resume()
                 return worker.call(function, *args, timeout=timeout)
 
-        checker = Checker(call, self.baseline, payloads[self.baseline])
-        return {self.baseline: checker.facts} | {
-            name: checker.examine(name, payload, self.tolerance, name not in self.unchecked)
-            for name, payload in payloads.items()
-            if name != self.baseline
-        }
+        with ExitStack() as stack:
+            started = self._started(payloads, timeout, lease, stack)
+            checker = Checker(call, self.baseline, payloads[self.baseline])
+            candidates = {
+                name: checker.examine(name, payload, self.tolerance, name not in self.unchecked)
+                for name, payload in payloads.items()
+                if name != self.baseline
+            }
+        self._follows = checker.follows
+        return {self.baseline: checker.facts} | candidates
 
-    def revise(self, sides: Sides, returned: Mapping[str, Returned]) -> None:
+    def follow(self, name: str, call: Call, seconds: float) -> None:
+        reach = None if name == self.baseline else self._histories[self.baseline].reach
+        if name not in self.unchecked:
+            self._histories[name] = call(GO_ON, reach, FOLLOW_SHARE * seconds * self._follows)
+
+    def revise(self, sides: Sides) -> None:
+        ours = self._histories[self.baseline]
         for name, side in sides.items():
-            if "check" in side and not self.tolerance:
-                ours, on_cpu = returned[self.baseline], side["device"] == "cpu"
-                side["check"] = _over_a_pass(side["check"], ours, returned[name], on_cpu)
+            if "check" in side and name not in self.unchecked:
+                theirs, on_cpu = self._histories[name], side["device"] == "cpu"
+                side["check"] = later.revised(side["check"], ours, theirs, on_cpu, self.tolerance)
 
 
 @overload
@@ -116,6 +135,8 @@ def compare(  # type: ignore[misc]
     name: str = "comparison",
     fresh: bool = False,
     progress: bool = True,
+    rule_out: float | None = None,
+    max_seconds: float = MAX_SECONDS,
 ) -> Comparison | Comparisons:
     """Find out whether a loop of the candidate's steps is faster, and computes the same thing.
 
@@ -138,6 +159,9 @@ def compare(  # type: ignore[misc]
         name: The name to store the comparison under.
         fresh: Measure again even if a stored comparison could be reused.
         progress: Whether to show a progress bar.
+        rule_out: A slowdown, such as 0.05 for 5%. The comparison then measures on for as long as
+            its interval holds that.
+        max_seconds: The time after which it starts no further round for `rule_out`.
 
     Returns:
         A `Comparison`, or `Comparisons` if the candidates are a dict or a list.
@@ -148,6 +172,11 @@ def compare(  # type: ignore[misc]
     _share("threshold", threshold)
     sides = comparing.name_sides(baseline, candidate, str(baseline_name))
     path = None if out is None else storage.path_for(Path(out), "comparisons", name)
+
+    def is_open(fields: ComparisonFields) -> bool:
+        return any(gate.wants_more(each, rule_out or 0) for each in Comparisons(fields).values())
+
+    until = None if rule_out is None else Until(is_open, duration("max_seconds", max_seconds))
     asked = comparing.request(
         sides,
         seconds,
@@ -156,9 +185,10 @@ def compare(  # type: ignore[misc]
         steps=steps,
         threshold=threshold,
         keep_others=True,
-        fresh=fresh or any(masking.text(side) != side for side in sides),  # A record masks those.
+        fresh=fresh or bool(until) or any(masking.text(s) != s for s in sides),  # A record masks.
         check=Examiner(sides, check, tolerance),
         progress=progress,
+        until=until,
     )
     with storage.opened(path and path.parents[1]):
         kept = storage.restated(storage.obtain(asked), threshold=threshold)

@@ -123,23 +123,41 @@ class _Steps:
             tensor.data.copy_(values)
 
 
+class _Build:
+    """A side, built from a fixed seed. Its random numbers are made alike until `patches` close."""
+
+    def __init__(self, payload: bytes, plan: Plan) -> None:
+        self.peak, self.clock = memory.Peak(), Clock(devices.in_use)
+        self.drawn: list[tuple[float, int]] = []
+        with ExitStack() as patches:
+            self.clips = patches.enter_context(clipping.noted())
+            if not plan.untouched:
+                self.drawn = patches.enter_context(masks.alike(plan.masks))
+                patches.enter_context(batches.alike())
+            began = time.perf_counter()
+            build, self.params, self.notes = unpack(payload)
+            child.seed(0)
+            self.step = build_step(build, self.params)
+            self.seconds, self.patches = time.perf_counter() - began, patches.pop_all()
+
+
+_started: list[_Build] = []
+
+
+def start(payload: bytes) -> None:
+    """Build the side for its first trace ahead of `run`."""
+    _started.append(_Build(payload, Plan()))
+
+
 def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side | None] | None:
-    """Build the side from a fixed seed and trace it. If `counted`, also return counts and times.
+    """Build the side and trace it. If `counted`, also return counts and times.
 
     The result is None if the step failed on test gradients or enlarged ones, which may be why.
     So it is if a script failed without the network, which it loses before its weights are touched.
     """
-    peak, clock, drawn = memory.Peak(), Clock(devices.in_use), list[tuple[float, int]]()
-    with clipping.noted() as clips, ExitStack() as alike:
-        if not plan.untouched:
-            drawn = alike.enter_context(masks.alike(plan.masks))
-            alike.enter_context(batches.alike())
-        began = time.perf_counter()
-        build, params, notes = unpack(payload)
-        child.seed(0)
-        step = build_step(build, params)
-        build_s = time.perf_counter() - began
-
+    built = _started.pop() if _started else _Build(payload, plan)
+    step, clock, drawn = built.step, built.clock, built.drawn
+    with built.patches:
         cut_off = not plan.untouched and hasattr(step, "go_offline") and step.go_offline()
         steps = _Steps(step, plan, clock)
         recorder = steps.recorder
@@ -149,7 +167,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
             dropouts = tuple(drawn)
             while steps.wants_more():
                 steps.take()
-            needs, room = peak.footprint()
+            needs, room = built.peak.footprint()
             plan = steps.end_on_large_gradients()
         except Exception:
             if recorder.fed or recorder.large or cut_off:
@@ -165,7 +183,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
         accumulating=recorder.accumulating and bool(recorder.found.optimizers),
         dropouts=dropouts,
         normalises=any(isinstance(module, NORMS) for _, module in recorder.found.modules),
-        clips=tuple(sorted(clips)),
+        clips=tuple(sorted(built.clips)),
         step_s=min(steps.costs),
     )
     if not counted:
@@ -173,13 +191,13 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
     steps.undo_large_gradients()
     ran = survey(step, clock)
     recorder.forecast()
-    check_took_effect(params, ran)
+    check_took_effect(built.params, ran)
     facts: Side = {
         **ran,  # type: ignore[typeddict-item]  # After **, mypy asks for the optional keys too.
-        "build_s": build_s,
+        "build_s": built.seconds,
         "first_step_s": steps.times[0],
         "step_s": min(steps.times),
-        "notes": notes + ran["notes"],
+        "notes": built.notes + ran["notes"],
         "inherited": child.inherited,
         "needs": needs,
         "room": room,

@@ -39,15 +39,16 @@ def _phase_table(found: "sb.Measurement") -> str:
     spent = found.loop_phases
     order = dict.fromkeys([*(name for name in USUAL_PHASES if name in spent), *spent])
     rows = [(n, text.seconds(spent[n]), text.percent(spent[n] / found.loop)) for n in order]
-    lines = scripts.line_rows(found.details, spent["other"])
+    lines = scripts.line_rows(found.details)
     return "\n".join([text.plain_table(rows), *[text.plain_table(lines)] * bool(lines)])
 
 
 def _watch(args: argparse.Namespace) -> int:
     from stepbench.profiling import running
     from stepbench.profiling.findings import advice
+    from stepbench.profiling.profile import findings_for
     from stepbench.progress import note
-    from stepbench.results import scripts
+    from stepbench.results import epochs, scripts
     from stepbench.results.case_stats import loop_time
     from stepbench.results.measurement import token_rows
     from stepbench.scripts import from_command_line
@@ -59,17 +60,23 @@ def _watch(args: argparse.Namespace) -> int:
     script = from_command_line(line, mode=args.mode, revision=args.revision, **allowed)
     safety = "your files stay as they are" if can_confine() else "it is not confined"
     note(f"Running {script.__name__}; its output is hidden, and {safety}.")
-    found = sb.measure(script, args.seconds, timeout=args.timeout, workers=args.workers)
+    profile = None
+    if args.workers == 1:
+        found, profile = running.with_measurement(script, args.seconds, args.timeout)
+    else:
+        found = sb.measure(script, args.seconds, timeout=args.timeout, workers=args.workers)
     case, findings = found.details, list["Finding"]()
     cautions = [*found.cautions, *[SHORT_STEP] * (found.loop < SHORT_STEP_S)]
-    if args.workers == 1:
-        try:
-            findings = running.of_workload(script, {}, args.timeout, measured=case).findings
-        except MeasurementError as error:  # The measurement stands.
-            cautions.append(f"there are no findings, since profiling failed ({error.reason[:160]})")
+    if isinstance(profile, MeasurementError):
+        cautions.append(f"there are no findings, since profiling failed ({profile.reason[:160]})")
+    elif profile:
+        findings = findings_for(profile, case)
     tips = masking.fields(advice(case, findings))
     if args.json:
         figures = {"step_s": found.loop, "phases": found.loop_phases, "steps": case["covers"]}
+        figures |= {name: getattr(found, name) for name in ("epoch_s", "steps_per_epoch", "run_s")}
+        epoch = epochs.time_of(case, "epoch_steps")
+        figures |= {"epoch_interval": epoch and epoch.interval, "course": case.get("course")}
         figures |= {"samples": case["items"], "throughput": found.throughput}
         figures |= {"tokens_per_s": found.tokens_per_s, "mfu": found.mfu}
         figures |= {name: case.get(name) for name in ("peak_memory", "lines", "script", "device")}
@@ -79,6 +86,7 @@ def _watch(args: argparse.Namespace) -> int:
     _, low, high = loop_time(case) or (0, math.nan, math.nan)
     spread = f" (95% interval {text.seconds(low)} to {text.seconds(high)} in this process)"
     reach = "over steps {:,} to {:,}".format(*case["covers"])
+    print(*epochs.opening(case, found.loop), sep="\n")
     print(f"A step takes {text.seconds(found.loop)} {reach}{spread * math.isfinite(low)}.\n")
     print(_phase_table(found), end="\n\n")
     rate = "not known, since no batches show the samples in a step"
@@ -93,6 +101,7 @@ def _watch(args: argparse.Namespace) -> int:
         ("peak memory", f"{text.memory(found.peak_memory)} ({case['memory_kind']})"),
         ("ran on", f"{case['device_name']} ({', '.join(found.devices)}), {threads}{ranks}"),
         *scripts.rows(case["script"]),
+        *(epochs.rows(case["course"]) if "course" in case else ()),
         *(("caution", caution) for caution in cautions),
     ]
     print(text.plain_table(rows))
@@ -128,32 +137,39 @@ def _sides(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def _failure(found: "sb.Comparison", percent: float) -> list[str]:
-    """Return why a comparison fails the gate, if it does. Other batch sizes count per sample."""
-    from stepbench.results.scripts import samples_ratio
-
-    if found.same_results is False:
-        return [f"the results differ: {found.check}"]
-    ratio = samples_ratio(*(found.details["sides"][name] for name in found.names))
-    slowdown, unit = 100 * (1 / (found.speedup * ratio) - 1), "" if ratio == 1 else " per sample"
-    if slowdown > percent and found.interval[1] * ratio < 1:
-        return [f"{found.names[1]} is {slowdown:.3g}% slower{unit}, and {percent:g}% is allowed"]
-    return []
-
-
 def _ab(args: argparse.Namespace) -> int:
+    from stepbench.results import gate
+
+    allowed = None if args.fail_slower is None else args.fail_slower / 100
     (a, baseline), (b, candidate) = (sides := _sides(args)).items()
     options = {"steps": args.steps, "timeout": args.timeout, "tolerance": args.tolerance}
     options |= {"baseline_name": a, "check": not args.no_check}
+    options |= {"rule_out": allowed, "max_seconds": args.max_seconds}
     found = sb.compare(baseline, {b: candidate}, args.seconds, **options)[b]
+    found.option_form = "--{} {}"
     legend = [
         f"{name} is {side.__name__}." for name, side in sides.items() if name != side.__name__
     ]
     if baseline.words != candidate.words and baseline.__name__ == candidate.__name__:
         legend.append("They differ in a part that is not shown: a credential or a folder.")
     if args.json:
-        fields = "verdict", "speedup", "interval", "same_results", "check", "steps", "cautions"
+        fields = (
+            "verdict",
+            "speedup",
+            "interval",
+            "same_results",
+            "check",
+            "steps",
+            "cautions",
+            "unit",
+        )
         times = {"baseline_s": found.step.baseline, "candidate_s": found.step.candidate}
+        whole = found.whole.baseline, found.whole.candidate
+        times |= zip(
+            ("baseline_epoch_s", "candidate_epoch_s"),
+            whole if found.unit == "epoch" else (None, None),
+            strict=True,
+        )
         named = {"baseline": baseline.__name__, "candidate": candidate.__name__}
         print(text.as_json({name: getattr(found, name) for name in fields} | times | named))
     elif args.markdown:
@@ -162,11 +178,15 @@ def _ab(args: argparse.Namespace) -> int:
         )
     else:
         print(masking.text(repr(found)), *legend, sep="\n")
-    return 0 if args.fail_slower is None else complain(_failure(found, args.fail_slower))
+    outcome, reason = (gate.Outcome.SOUND, None) if allowed is None else gate.judge(found, allowed)
+    complain([reason] if reason else [])
+    return int(outcome)
 
 
 def add(command: NewCommand) -> None:
-    watch = command("watch", _watch, "show where a script's step spends its time")
+    watch = command(
+        "watch", _watch, "show how long a script's epoch takes, and where the time goes"
+    )
     watch.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [its arguments]"
     watch.epilog = "These options go before the script. All that follows it is passed on."
     watch.option("--workers", int, "ranks for a DDP script", 1)
@@ -178,8 +198,9 @@ def add(command: NewCommand) -> None:
     both = "the baseline's and the candidate's; a dot, or no second one, is the working tree"
     ab.add_argument("--revisions", nargs="+", metavar="REVISION", help=both)
     ab.option("--steps", int, "how far the verdict must reach (default: about 120)")
-    gate = "exit with 1 on a larger slowdown, or on different results"
+    gate = "exit with 1 on a larger slowdown or different results, and with 3 if that stays open"
     ab.option("--fail-slower PERCENT", percentage, gate)
+    ab.option("--max-seconds", float, "how long --fail-slower measures on while it is open", 300)
     ab.option("--tolerance", float, "the relative error that the check allows")
     ab.switch("--no-check", "do not compare the results")
     forms = ab.add_mutually_exclusive_group()

@@ -49,6 +49,7 @@ def request(
     keep_others: bool = False,
     fresh: bool = False,
     progress: bool | str = True,
+    until: rounds.Until | None = None,
 ) -> storage.Request:
     """Return the request for a comparison of the first side with the others, to store at `path`.
 
@@ -66,7 +67,7 @@ def request(
             payloads[name] = pack(build, params[name], limit)
 
     def produce() -> ComparisonFields:
-        measured = rounds.run(payloads, check, seconds, limit, steps, progress)
+        measured = rounds.run(payloads, check, seconds, limit, steps, progress, until=until)
         for name, side in measured["sides"].items():
             side["params"] = {key: record.plain(value) for key, value in params[name].items()}
         return measured

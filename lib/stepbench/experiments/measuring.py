@@ -5,12 +5,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from statistics import fmean, quantiles
-from typing import Any, TypeVar
+from typing import Any
 
 from stepbench import stats
-from stepbench.errors import Ended, InputError, MeasurementError, choose, duration
+from stepbench.errors import InputError, MeasurementError, choose, duration
+from stepbench.experiments import whole_runs
 from stepbench.experiments.ceilings import Ceilings
 from stepbench.experiments.reruns import Reruns, checked_count
+from stepbench.experiments.whole_runs import Meanwhile, within_its_steps
 from stepbench.jobs import disturbance, remote
 from stepbench.processes import machine, parallel, sharing
 from stepbench.processes.packing import pack
@@ -21,10 +23,7 @@ from stepbench.timing.clock import Step
 Build = Callable[..., Step]
 SECONDS = 2.0
 COUNTING_S = 1e-4  # about what counting adds to each operation
-LARGE_OTHER = 0.1  # A script that spends this share outside all phases has it traced to lines.
-BLAME_LINES = "stepbench.profiling.lines:take"  # the tool that does so, for a worker to import
-
-Result = TypeVar("Result")
+SLOW_BUILD_S = 5.0  # A script that takes longer to start is not started for a closer look.
 
 
 def limits(seconds: float, timeout: float | None) -> tuple[float, float]:
@@ -72,16 +71,6 @@ def resolve(build: Build, params: Mapping[str, Any]) -> dict[str, Any]:
     return dict(check(**resolved)) if check else resolved
 
 
-def within_its_steps(attempt: Callable[[int | None], Result]) -> Result:
-    """Call `attempt` with no limit on the steps. If its script ends, call it with their number."""
-    try:
-        return attempt(None)
-    except MeasurementError as error:
-        if (steps := error.ended_after or 0) < Ended.MIN_STEPS:
-            raise
-    return attempt(steps)
-
-
 def _may_vary(case: CaseFields) -> bool:
     """Whether the steps that were counted may differ from those that were timed."""
     if not case["ops"] or case["uncounted"] or case["flops_vary"] is False:
@@ -92,13 +81,13 @@ def _may_vary(case: CaseFields) -> bool:
 
 
 def _in_one_process(
-    payload: bytes, twin: bytes | None, seconds: float, timeout: float, limit: int | None
+    payload: bytes, twin: bytes | None, seconds: float, timeout: float
 ) -> CaseFields:
     case = None
     try:
         with sharing.lease(payload) as worker:
             job = remote.pairs.run_case if twin else remote.case.run
-            case = worker.call(job, payload, seconds, limit, timeout=timeout)
+            case = worker.call(job, payload, seconds, timeout=timeout)
             if worker.jobs:  # An earlier case has paid for loading and choosing kernels.
                 case["first_step_s"] = None
             if twin:
@@ -119,10 +108,6 @@ def _look_again(payload: bytes, case: CaseFields, seconds: float, timeout: float
 
     if not case["phases_match"]:
         again(remote.case.split_again, case)
-    other = case["loop_phases"].get("other", 0) / (sum(case["loop_phases"].values()) or 1)
-    if "script" in case and other > LARGE_OTHER:
-        with suppress(MeasurementError), sharing.lease(payload) as worker:
-            case["lines"] = worker.call(BLAME_LINES, payload, case["covers"], timeout=timeout)
     if _may_vary(case):
         counted_step_s = fmean(case["samples"]) + COUNTING_S * (case["ops"] or 0)
         budget = max(5, int(seconds / counted_step_s))
@@ -135,8 +120,10 @@ def run_packed(
     workers: int,
     seconds: float,
     timeout: float,
-    ceilings: Ceilings,
+    ceilings: Ceilings | None,
     twin: bytes | None = None,
+    *,
+    meanwhile: Meanwhile | None = None,
 ) -> CaseFields:
     """Measure one packed case and return its fields. A failure raises MeasurementError."""
     if workers > 1:
@@ -146,12 +133,17 @@ def run_packed(
         together = partial(within_its_steps, lambda n: parallel.run(job | {"limit": n}, workers))
         # Under torchrun, the ranks would have to agree on another try.
         case = together() if parallel.torchrun() else disturbance.undisturbed(together)
+    elif getattr(payload, "first_run", None):
+        case = whole_runs.measure(payload, seconds, timeout, meanwhile)
+        if case["build_s"] < SLOW_BUILD_S:
+            _look_again(payload, case, seconds, timeout)
     else:
-        alone = partial(_in_one_process, payload, twin, seconds, timeout)
-        case = disturbance.undisturbed(lambda: within_its_steps(alone))
+        case = disturbance.undisturbed(partial(_in_one_process, payload, twin, seconds, timeout))
         _look_again(payload, case, seconds, timeout)
     device = machine.describe()["devices"].get(case["device"], {})
-    ceiling = ceilings.beside(case) if workers == 1 and not case.get("disturbed") else None
+    ceiling = (
+        ceilings.beside(case) if ceilings and workers == 1 and not case.get("disturbed") else None
+    )
     return {**case, "device_name": device.get("name"), "matmul_flops_per_s": ceiling}
 
 

@@ -9,13 +9,15 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from statistics import fmean, median
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stepbench import host
-from stepbench.errors import Ended, MeasurementError
+from stepbench.errors import Ended, MeasurementError, Skipping
 from stepbench.jobs import remote
 from stepbench.processes import machine, sharing
+from stepbench.processes.packing import FirstRun
 from stepbench.processes.worker import Args, Result, Worker
 from stepbench.progress import progress_bar
 from stepbench.schema import ComparisonFields, Evidence, Round, Side, SideRound
@@ -32,10 +34,21 @@ WARM_S = 0.02
 PASS_S = 6.0  # A pass may take this long whatever the budget.
 MAX_PAUSE_GAIN = 1.3  # A side that gains more from taking turns works in the background.
 MAX_BUDGETS = 1.8  # The whole comparison aims to end within this many budgets.
+SLOW_BUILD_S = 3.0  # Sides that take longer to build are built at the same time, if they fit.
+# Once building has taken this long, so few rounds do. Their interval is wider for it.
+BUILDING_S, FEW_ROUNDS = 60.0, 3
+SAMPLE_SHARE = 1 / 30  # of the budget, for timing the batches of a script's evaluation in a round
 
 Sides = Mapping[str, Side]
 Lease = Callable[..., AbstractContextManager[Worker]]  # gives a worker, as `sharing.lease` does
-Returned = tuple[list[float], int]  # each step's result, and a digest of the random state
+Call = Callable[..., Any]  # runs a job on one built side
+
+
+class Until(NamedTuple):
+    """Has a comparison measure on while its fields leave a question open, for that many seconds."""
+
+    wants_more: Callable[[ComparisonFields], bool]
+    seconds: float
 
 
 class ResultCheck(Protocol):
@@ -43,14 +56,18 @@ class ResultCheck(Protocol):
 
     unchecked: list[str]
     tolerance: float | None
+    follower: str  # names the function that wraps each side's step in its first pass
 
     def examine(
         self, payloads: Mapping[str, bytes], timeout: float, lease: Lease
     ) -> dict[str, Side]:
         """Return each side's counts and first step times, and each candidate's `check`."""
 
-    def revise(self, sides: Sides, returned: Mapping[str, Returned]) -> None:
-        """Change those checks by what the sides returned over a whole pass."""
+    def follow(self, name: str, call: Call, seconds: float) -> None:
+        """Take a side further after its first pass. The baseline comes first."""
+
+    def revise(self, sides: Sides) -> None:
+        """Change those checks by what the sides did there."""
 
 
 @contextmanager
@@ -58,7 +75,7 @@ def blaming(side: str) -> Iterator[None]:
     try:
         yield
     except MeasurementError as error:
-        error.reason = f"{side}: {error.reason}"
+        error.reason, error.side = f"{side}: {error.reason}", side
         raise
 
 
@@ -82,7 +99,7 @@ def reach(seconds: float, sides: Collection[Side]) -> int:
     return int(max(MIN_STEPS, min(loops.REACH, 2 * fit), min(10 * loops.REACH, fit / 5)))
 
 
-def fit_together(sides: Sequence[Side]) -> bool:
+def fit_together(sides: Sequence[Side | FirstRun]) -> bool:
     """Estimate whether all sides fit in memory at once. WSL and macOS would swap, not fail."""
     for device in {device for side in sides for device in side["needs"]}:
         users = [side for side in sides if device in side["needs"]]
@@ -90,6 +107,10 @@ def fit_together(sides: Sequence[Side]) -> bool:
         if len(users) > 1 and needs > 0.8 * min(side["room"][device] for side in users):
             return False
     return True
+
+
+def build_together(sides: Sequence[Side | FirstRun]) -> bool:
+    return sum(side["build_s"] > SLOW_BUILD_S for side in sides) > 1 and fit_together(sides)
 
 
 class _Exhausted(Exception):
@@ -111,7 +132,9 @@ class Trial:
         timeout: float,
         steps: int | None = None,
         lease: Lease = sharing.lease,
+        check: ResultCheck | None = None,
     ) -> None:
+        self.check, self.seconds = check, seconds
         self.payloads, self.sides, self.timeout, self.lease = payloads, sides, timeout, lease
         self.steps, self.chosen = steps or reach(seconds, sides.values()), steps is not None
         self.together = fit_together(list(sides.values()))
@@ -119,7 +142,8 @@ class Trial:
         self.paired: list[Round] = []  # passes in which the sides took turns
         self.short: list[Round] = []
         self.notes: list[str] = []
-        self.returned: dict[str, Returned] = {}  # in each side's first pass
+        self.skipping = dict.fromkeys(sides, Skipping())
+        self.building_s = 0.0
         self.assume_even = False  # Then no pass is run.
         self.ends = False  # A side's loop is too short for anything but passes.
         self._workers: dict[str, Worker] = {}  # those of the round that is running
@@ -192,7 +216,8 @@ class Trial:
 
     @property
     def enough(self) -> bool:
-        return len(self.evidence) >= (MIN_ROUNDS if self.even else MIN_PASSES)
+        least = MIN_ROUNDS if self.even else MIN_PASSES
+        return len(self.evidence) >= (FEW_ROUNDS if self.building_s > BUILDING_S else least)
 
     def fields(self) -> Evidence:
         """The evidence as the fields of a record."""
@@ -229,7 +254,7 @@ class Trial:
         except _Exhausted:
             self.take(seconds)
         except MeasurementError as error:
-            if self._stays_within_script(error):
+            if self._stays_within_script(error) or self._skips_less(error):
                 self.take(seconds)
             elif self._only_fails_together(error, turn):
                 self.notes.append(
@@ -237,7 +262,11 @@ class Trial:
                 )
                 self.together, self.paired, self.short = False, [], []
             else:
-                if error.status == "error" and not error.ended_after:
+                if error.skipped:
+                    error.reason += (
+                        " (it crashed after a skip to its periodic work or its epoch's end)"
+                    )
+                elif error.status == "error" and not error.ended_after:
                     error.reason += f" (it crashed in round {number + 1}, having run in the check)"
                 raise
 
@@ -255,15 +284,38 @@ class Trial:
         self.ends, self.short = True, []
         return self.steps >= MIN_STEPS
 
+    def _skips_less(self, error: MeasurementError) -> bool:
+        """If a script may have failed for what was skipped, plan to skip less. Return whether so.
+
+        A candidate must bear the skipping of steps that the baseline has borne.
+        """
+        if not (less := error.skipping_less()) or not error.side:
+            return False
+        if less.steps:
+            self.skipping[error.side] = less
+        elif error.side == next(iter(self.sides)):
+            self.skipping = dict.fromkeys(self.sides, less)
+            self.paired, self.short, self.plain = [], [], []
+        return self.skipping[error.side] == less
+
+    @property
+    def _builds_together(self) -> bool:
+        return self.together and build_together(list(self.sides.values()))
+
     def _take(self, turn: list[str], seconds: float) -> None:
         if self.even:
             groups = [turn] if self.together else [[name] for name in turn]
             parts = [self._short_round(group, seconds / len(groups)) for group in groups]
             self.short.append({name: side for part in parts for name, side in part.items()})
         elif self.plain and self._pairing_is_fair():
-            self.paired.append(self._pass(turn))
+            with self._built(turn):
+                self.paired.append(self._pass(turn))
         else:
-            self.plain.append({name: self._pass([name])[name] for name in turn})
+            taken: Round = {}
+            for group in [turn] if self._builds_together else [[name] for name in turn]:
+                with self._built(group):
+                    taken |= {name: self._pass([name])[name] for name in group}
+            self.plain.append(taken)
 
     def _only_fails_together(self, error: MeasurementError, turn: list[str]) -> bool:
         """Whether `error` happened only because all sides were loaded at once.
@@ -272,7 +324,7 @@ class Trial:
         an ordinary crash.
         """
         shared = self.together and (self.even or (self.plain and self._pairing_is_fair()))
-        if not shared or error.status == "timeout":
+        if not (shared or self._builds_together) or error.skipped or error.status == "timeout":
             return False
         if error.status == "oom":
             return True
@@ -293,27 +345,46 @@ class Trial:
             return self._workers[name].call(function, *args, timeout=limit)
 
     @contextmanager
-    def _built(self, names: Sequence[str], warm_s: float, noting: bool = False) -> Iterator[None]:
+    def _built(self, names: Sequence[str]) -> Iterator[None]:
         """Build each of these sides in its own process, which is stopped while the side waits."""
-        core = host.current_core()
+        core, began = host.current_core(), time.monotonic()
         with ExitStack() as stack:
             for name in names:
                 payload = self.payloads[name]
-                self._workers[name] = stack.enter_context(self.lease(payload))
-                self._call(name, remote.round_runner.prepare, payload, core, warm_s, noting)
+                worker = self._workers[name] = stack.enter_context(self.lease(payload))
+                if self._builds_together:
+                    worker.resume()
+                    worker.send(remote.round_runner.build, payload, core)
+                else:
+                    self._call(name, remote.round_runner.build, payload, core)
+            for name in names if self._builds_together else ():
+                with blaming(name), self._workers[name].resumed():
+                    self._workers[name].receive(self.timeout)
+            self.building_s += time.monotonic() - began
             yield
 
-    def _finish(self, name: str, bursts: list[list[float]], period: int | None) -> SideRound:
+    def _warm_up(self, names: Sequence[str], seconds: float, noting: bool = False) -> None:
+        follower = self.check.follower if self.check else None
+        for name in names:
+            shortening = self.skipping[name], SAMPLE_SHARE * self.seconds
+            self._call(name, remote.round_runner.warm_up, seconds, shortening, noting, follower)
+
+    def _observe(self, name: str, bursts: list[list[float]], period: int | None) -> SideRound:
         device = self.sides[name]["device"]
-        return {"bursts": bursts, **self._call(name, remote.round_runner.finish, device, period)}
+        return {"bursts": bursts, **self._call(name, remote.round_runner.observe, device, period)}
+
+    def _finish(self, name: str) -> SideRound:
+        return self._call(name, remote.round_runner.finish, steps=self.steps)
 
     def _short_round(self, names: Sequence[str], seconds: float) -> Round:
         def burst(name: str) -> list[float]:
             return self._call(name, remote.round_runner.burst, max(BURST_S, seconds / 200))
 
-        with self._built(names, WARM_S):
+        with self._built(names):
+            self._warm_up(names, WARM_S)
             bursts = turns.take(names, burst, 2, seconds)
-            return {name: self._finish(name, bursts[name], None) for name in names}
+            taken = {name: self._observe(name, bursts[name], None) for name in names}
+            return {name: taken[name] | self._finish(name) for name in names}
 
     def _pass(self, names: Sequence[str]) -> Round:
         """Time the same step numbers on each of these sides, in turns if there are several."""
@@ -321,26 +392,32 @@ class Trial:
         if len(names) > 1:
             size = math.ceil(TURN_S / min(median(self._times(name)[0]) for name in names))
         taken: Round = {name: {"bursts": []} for name in names}
-        with self._built(names, 0, noting=not self.plain):
-            for turn, start in enumerate(range(0, total, size)):
-                lead, count = 0 if turn else self.warm - 2, min(size, total - start)
-                for name in turns.order(names, turn):
-                    taken[name]["bursts"].append(self._advance(name, lead, count))
-            for name, side in taken.items():
-                if not self.plain:
-                    self.returned[name] = self._call(name, remote.round_runner.returned)
-                    if followed := self._call(name, remote.round_runner.followed):
-                        self.sides[name]["script"], self.sides[name]["items"] = followed
-                period = loops.period(loops.recurring([*self._times(name), times_of(side)]))
-                taken[name] = self._finish(name, side["bursts"], period)
+        self._warm_up(names, 0, noting=not self.plain)
+        for turn, start in enumerate(range(0, total, size)):
+            lead, count = 0 if turn else self.warm - 2, min(size, total - start)
+            for name in turns.order(names, turn):
+                taken[name]["bursts"].append(self._advance(name, lead, count))
+        for name, side in taken.items():
+            period = loops.period(loops.recurring([*self._times(name), times_of(side)]))
+            taken[name] = self._observe(name, side["bursts"], period)
+            if not self.plain:
+                self._follow(name)
+            taken[name] |= self._finish(name)
         return taken
+
+    def _follow(self, name: str) -> None:
+        side, before = self.sides[name], self._call(name, remote.round_runner.followed)
+        if self.check:
+            self.check.follow(name, partial(self._call, name, steps=self.steps), self.seconds)
+        if before and (after := self._call(name, remote.round_runner.followed)):
+            side["script"], side["items"] = after[0], before[1]
 
     def _advance(self, name: str, lead: int, count: int) -> list[float]:
         """Time a part of a pass. If the baseline fails in its first, the passes are shortened."""
         try:
             return self._call(name, remote.round_runner.advance, lead, count, steps=lead + count)
         except MeasurementError as error:
-            if error.died or error.status != "error" or error.ended_after:
+            if error.died or error.status != "error" or error.ended_after or error.skipped:
                 raise
             with suppress(MeasurementError):
                 done = self._call(name, remote.round_runner.finished)
@@ -361,12 +438,14 @@ def run(
     steps: int | None = None,
     progress: bool | str = False,
     lease: Lease = sharing.lease,
+    until: Until | None = None,
 ) -> ComparisonFields:
     """Check and time the sides, and return the record's fields. The baseline's payload is first."""
-    end = time.monotonic() + MAX_BUDGETS * seconds
+    start = time.monotonic()
+    end = start + MAX_BUDGETS * seconds
     with progress_bar(progress, "compare") as bar:
         sides = check.examine(payloads, timeout, lease)
-        trial = Trial(payloads, sides, seconds, timeout, steps, lease)
+        trial = Trial(payloads, sides, seconds, timeout, steps, lease, check)
         most, length = schedule(seconds, list(sides.values()))
         # When to stop depends on the clock and on evenness, and never on the ratio that was seen.
         fit = most
@@ -376,10 +455,21 @@ def run(
             trial.take(length)
             fit = int((end - time.monotonic()) / (time.monotonic() - began))
             bar.update()
+        check.revise(sides)
+
+        def so_far() -> ComparisonFields:
+            return {"sides": sides, **trial.fields(), "unchecked": check.unchecked}
+
+        # Each look is a chance to be misled, so the rounds are doubled from one to the next.
+        while until and time.monotonic() < start + until.seconds and until.wants_more(so_far()):
+            bar.total = bar.n + (more := len(trial.evidence))
+            while not trial.enough or (more > 0 and time.monotonic() < start + until.seconds):
+                trial.take(length)
+                more -= 1
+                bar.update()
         bar.total = bar.n
 
-    check.revise(sides, trial.returned)
     for side in sides.values():
         del side["needs"], side["room"]
         side["device_name"] = machine.describe()["devices"].get(side["device"], {}).get("name")
-    return {"sides": sides, **trial.fields(), "unchecked": check.unchecked}
+    return so_far()

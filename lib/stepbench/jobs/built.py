@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch._dynamo.utils import get_compilation_metrics
 from torch.utils._pytree import tree_leaves
 
 from stepbench import names
@@ -16,7 +17,7 @@ from stepbench.processes import child
 from stepbench.processes.packing import unpack
 from stepbench.schema import Survey
 from stepbench.timing import census, devices, flags, memory
-from stepbench.timing.clock import Clock, Step
+from stepbench.timing.clock import Clock, Loop, Step
 
 NUMBERS = float, complex, np.ndarray, np.generic
 
@@ -48,6 +49,23 @@ class Built:
         self.build_s = self.clock.warm(lambda: build_step(build, self.params))
         self.step: Step = self.clock.result
         self.clock.finished = 0  # The build was no step.
+        self.compilations = 0  # by torch.compile, until the end of the first step
+
+    def first_step(self) -> float:
+        seconds = self.clock.warm(self.step)
+        self.compilations = len(get_compilation_metrics())
+        return seconds
+
+
+_running: list[Built] = []
+
+
+def continued(payload: bytes, clock: Clock | None = None) -> Built:
+    """Build the step, unless it is a script's that an earlier job in this process has started."""
+    built = _running[0] if _running else Built(payload, clock)
+    if isinstance(built.step, Loop):
+        _running[:] = [built]
+    return built
 
 
 def numbers_in(result: object) -> Iterator[torch.Tensor]:

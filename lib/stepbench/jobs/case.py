@@ -9,14 +9,19 @@ from functools import wraps
 from statistics import median
 from typing import Any
 
+from stepbench.errors import Skipping
 from stepbench.jobs import disturbance
-from stepbench.jobs.built import Built, check_took_effect, numbers_in, survey
+from stepbench.jobs.built import Built, check_took_effect, continued, numbers_in, survey
 from stepbench.processes.packing import unpack
 from stepbench.schema import CaseFields, SeriesFields, SeriesStep, Timings
 from stepbench.timing import census, loops, replicas, sampling, sensors, shares
 from stepbench.timing.clock import Clock, Loop, Step, is_uniform
 
 MAX_STALLS = 16  # A series is timed once, so waiting at every phase of an epoch would inflate it.
+
+Shortening = tuple[
+    Skipping, float
+]  # what a script may skip, and an evaluation's seconds of batches
 
 
 def _noting_items(step: Step, seen: list[Any]) -> Step:
@@ -42,13 +47,19 @@ def _mean_work(steps: list[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def observe(
-    payload: bytes, seconds: float, clock: Clock | None = None, limit: int | None = None
+    payload: bytes,
+    seconds: float,
+    clock: Clock | None = None,
+    limit: int | None = None,
+    shortening: Shortening | None = None,
 ) -> tuple[CaseFields, Built]:
     """Measure a case in at most `limit` steps. Return its fields, and its step for further use."""
-    load, built, seen = os.getloadavg()[0], Built(payload, clock), list[Any]()
+    load, built, seen = os.getloadavg()[0], continued(payload, clock), list[Any]()
     clock, step, uniform = built.clock, built.step, is_uniform(built.step)
-    first_step_s = clock.warm(step)
-    counters, earlier = getattr(step, "counters", {}), getattr(step, "steps_before", 0)
+    if shortening and isinstance(step, Loop):
+        step.follow(clock, *shortening)
+    counters, earlier = getattr(step, "counters", {}), getattr(step, "steps_taken", 0)
+    first_step_s = clock.warm(step) if earlier else built.first_step()
     step = step if isinstance(step, Loop) or uniform else _noting_items(step, seen)
     warm = sampling.warm_up(clock, step, min(seconds / 4, 1.0), max(seconds, 0.5), limit)
 
@@ -103,8 +114,18 @@ def observe(
     return fields, built
 
 
-def run(payload: bytes, seconds: float, limit: int | None = None) -> CaseFields:
-    return observe(payload, seconds, limit=limit)[0]
+def run(
+    payload: bytes, seconds: float, limit: int | None = None, shortening: Shortening | None = None
+) -> CaseFields:
+    return observe(payload, seconds, None, limit, shortening)[0]
+
+
+def explore(payload: bytes, seconds: float, shortening: Shortening) -> Any:
+    """Take a script to the ends of its epochs. Return its course, and how it was followed there."""
+    built = continued(payload)
+    step: Any = built.step
+    step.follow(built.clock, *shortening)
+    return {"course": step.course(step, seconds), "script": step.script()}
 
 
 def recount(payload: bytes, covers: list[int], period: int, budget: int) -> Any:
@@ -128,6 +149,10 @@ def recount(payload: bytes, covers: list[int], period: int, budget: int) -> Any:
 def split_again(payload: bytes, timed: Timings) -> Any:
     """Build the step again, and return the phases and samples of the steps that were timed."""
     built, seen = Built(payload), list[Any]()
+    if isinstance(built.step, Loop):
+        built.step.follow(
+            built.clock, Skipping(steps=False), timed["period"] * median(timed["samples"])
+        )
     split = shares.again(built.clock, _noting_items(built.step, seen), timed)
     if not isinstance(built.step, Loop):
         return split

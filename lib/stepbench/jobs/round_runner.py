@@ -4,25 +4,23 @@ import math
 import multiprocessing
 import random
 import threading
-import zlib
 from contextlib import suppress
+from pkgutil import resolve_name
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from stepbench import host
 from stepbench.jobs.built import Built, numbers_in
+from stepbench.jobs.case import Shortening
 from stepbench.schema import ScriptFields, SideRound
 from stepbench.timing import loops, phases, sampling, shares
-from stepbench.timing.clock import Sample
+from stepbench.timing.clock import Loop, Sample
 
 MAX_BURST_STEPS = 25
 IDLE_THREADS = ("Inductor", "tqdm")  # They only wait for a compiler or watch a progress bar.
 
 
 class _Side:
-    def __init__(self, payload: bytes, core: int | None, warm_s: float, noting: bool) -> None:
+    def __init__(self, payload: bytes, core: int | None) -> None:
         # Cores differ, on shared machines by 10% and more, so both sides start from the same one.
         self.core = core
         host.move_to_core(core)
@@ -30,22 +28,16 @@ class _Side:
         sizes = random.SystemRandom()
         self.padding = [bytearray(int(2 ** sizes.uniform(9, 17))) for _ in range(32)][::2]
         self.built = Built(payload, seed=0)
-        self.clock, self.noting = self.built.clock, noting
-        self.step = self._noted if noting else self.built.step
-        self.losses: list[float | Tensor] = []
+        self.clock, self.noting = self.built.clock, False
+        self.step = self.followed = self.built.step
         self.items: list[Any] = []
         self.every: list[float] = []  # also the steps that lead up to a burst
         self.samples: list[Sample] = []
-        self.clock.warm(self.step)
-        phases.entered.clear()
-        self.step_s = max(1e-7, min(sampling.warm_up(self.clock, self.step, warm_s, 5 * warm_s)))
-        self.built.peak.reset()
+        self.step_s = 0.0
 
-    def _noted(self) -> Any:
-        result = self.built.step()
+    def noted(self) -> Any:
+        result = self.followed()
         self.items.append(getattr(self.built.step, "items", None))
-        if type(result) is float or (isinstance(result, Tensor) and not result.ndim):
-            self.losses.append(result.detach() if isinstance(result, Tensor) else result)
         return result
 
     def shares(self, period: int | None) -> dict[str, float] | None:
@@ -61,17 +53,35 @@ class _Side:
         return None
 
 
-_side: _Side  # from `prepare` until `finish`
+_side: _Side  # from `build` until `finish`
 
 
-def prepare(payload: bytes, core: int | None, warm_s: float, noting: bool) -> None:
-    """Build the side and run its first step. Then warm it up for `warm_s`, or for one step.
+def current() -> _Side:
+    return _side
 
-    A side that is `noting` marks its phases, and keeps each step's result and samples. All that
-    takes time, so no verdict may rest on it.
-    """
+
+def build(payload: bytes, core: int | None) -> None:
     global _side
-    _side = _Side(payload, core, warm_s, noting)
+    _side = _Side(payload, core)
+
+
+def warm_up(seconds: float, shortening: Shortening, noting: bool, follower: str | None) -> None:
+    """Run the side's first step. Then warm it up for `seconds`, or for one step.
+
+    A side that is `noting` marks its phases and keeps each step's samples, and the function that
+    `follower` names may wrap its step. All that takes time, so no verdict may rest on it.
+    """
+    side, clock = _side, _side.clock
+    host.move_to_core(side.core)
+    if isinstance(side.step, Loop):
+        side.step.follow(clock, *shortening)
+    if noting:
+        side.followed = resolve_name(follower)(side.step) if follower else side.step
+        side.step, side.noting = side.noted, True
+    clock.warm(side.step)
+    phases.entered.clear()
+    side.step_s = max(1e-7, min(sampling.warm_up(clock, side.step, seconds, 5 * seconds)))
+    side.built.peak.reset()
 
 
 def advance(lead: int, count: int) -> list[float]:
@@ -93,13 +103,6 @@ def finished() -> int:
     return _side.clock.finished
 
 
-def returned() -> tuple[list[float], int]:
-    """Return each step's result, if all were single numbers, and a digest of the random state."""
-    losses = _side.losses if len(_side.losses) == finished() else []
-    real = (x for x in losses if isinstance(x, float) or not (x.is_meta or x.is_complex()))
-    return list(map(float, real)), zlib.crc32(torch.get_rng_state().numpy().tobytes())
-
-
 def followed() -> tuple[ScriptFields, float | None] | None:
     """If the side is a script, return how it was followed, and the samples in its mean step."""
     script = getattr(_side.built.step, "script", None)
@@ -113,13 +116,12 @@ def _works_in_background() -> bool:
     return bool(busy or multiprocessing.active_children())
 
 
-def finish(device: str, period: int | None) -> SideRound:
-    """Return the round's phase shares, peak memory and other observations, and free the side.
+def observe(device: str, period: int | None) -> SideRound:
+    """Return the round's phase shares, peak memory and other observations.
 
     With a `period`, the shares are those of the loop's mean step, and otherwise of a typical step.
     They are left out if the steps after a pass are not like its own.
     """
-    global _side
     clock, result = _side.clock, _side.clock.result
     peak_memory, memory_kind = _side.built.peak.read().get(device, (None, None))
     found: SideRound = {
@@ -133,5 +135,14 @@ def finish(device: str, period: int | None) -> SideRound:
         found["shares"] = split
     result = clock.result if result is None else result  # A script's unmarked steps have none.
     found["nan"] = any(bool(each.isnan().any()) for each in numbers_in(result))
+    return found
+
+
+def finish() -> SideRound:
+    """Free the side. A script first goes to the ends of its epochs."""
+    global _side
+    step, found = _side.step, SideRound()
+    if isinstance(step, Loop) and (course := step.course(step, 0)):
+        found["course"] = course
     del _side
     return found

@@ -62,9 +62,15 @@ def adopt(
     flags.apply(wanted)
 
 
-def seed(value: int) -> None:
+def seed_host(value: int) -> None:
+    """Seed Python's and NumPy's numbers, with the generators that are later made without a seed."""
     random.seed(value)
     np.random.seed(value)
+    vars(np.random.bit_generator)["randbits"] = random.Random(value).getrandbits
+
+
+def seed(value: int) -> None:
+    seed_host(value)
     torch.manual_seed(value)
 
 
@@ -100,7 +106,8 @@ def failure_of(error: BaseException) -> dict[str, Any]:
     """Describe an error in plain values, from which `worker.error_from` makes the caller's."""
     status, reason = classify(error)
     steps = error.steps if isinstance(error, Ended) else None
-    return {"status": status, "reason": reason, "ended_after": steps, "frames": _frames(error)}
+    failure = {"status": status, "reason": reason, "ended_after": steps, "frames": _frames(error)}
+    return failure | {"skipped": getattr(error, "stepbench_skipped", None)}
 
 
 def main(descriptor: int) -> None:

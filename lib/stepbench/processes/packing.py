@@ -16,7 +16,7 @@ from functools import partial
 from importlib import import_module
 from importlib.machinery import PathFinder
 from types import CodeType, ModuleType
-from typing import IO, Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol, TypedDict
 
 import cloudpickle
 
@@ -48,10 +48,19 @@ class Start(NamedTuple):
     guard: Guard
 
 
+class FirstRun(TypedDict):
+    """What a script's first run took: seconds to start, and bytes on each device, with its room."""
+
+    build_s: float
+    needs: dict[str, float]
+    room: dict[str, float]
+
+
 class Payload(bytes):
     """A pickled workload. A `Worker` that is given it starts as the workload asks."""
 
     start: Start | None = None
+    first_run: FirstRun | None = None
     tensors: IO[bytes] | None = None  # The file is deleted with the payload.
 
     def __reduce__(self) -> Any:
@@ -158,6 +167,7 @@ def pack(
         pickler.dump((function, params, _module_settings()))
         payload = Payload(packed.getvalue())
         payload.start = getattr(function, "worker_start", None)
+        payload.first_run = getattr(function, "first_run", None)
         payload.tensors = pickler.tensors
         return payload
     except (pickle.PicklingError, TypeError, RuntimeError, AttributeError, ValueError) as error:

@@ -29,6 +29,7 @@ PRELOAD = (
     "torch",
     "torchvision",
     "torch._dynamo",
+    "stepbench.checking.following",
     "stepbench.checking.tracing",
     "stepbench.jobs.pairs",
     "stepbench.jobs.round_runner",

@@ -119,7 +119,7 @@ def _with_source(frames: Sequence[dict[str, Any]]) -> str:
 def error_from(failure: Mapping[str, Any]) -> MeasurementError:
     """Return the error for what `child.failure_of` has described."""
     error = MeasurementError(failure["status"], failure["reason"])
-    error.ended_after = failure.get("ended_after")
+    error.ended_after, error.skipped = failure.get("ended_after"), failure.get("skipped")
     if failure.get("frames"):
         error.add_note(_with_source(failure["frames"]))
     return error
@@ -189,8 +189,16 @@ class Worker:
 
         To spare this process the import of torch, give the function as "module:function".
         """
-        try:
+        self.send(function, *args)
+        return self.receive(timeout)
+
+    def send(self, function: Any, *args: Any) -> None:
+        """Begin a call, while other workers begin theirs. `receive` gives its answer."""
+        with suppress(ConnectionError):  # `receive` tells how the process has ended.
             self._calls.send_bytes(pickle.dumps((function, args)))
+
+    def receive(self, timeout: float) -> Any:
+        try:
             self._wait(timeout)
             answer, failure = self._calls.recv()
         except (EOFError, ConnectionError):

@@ -76,6 +76,14 @@ class Analysis:
             found.append(about | times)
         return found
 
+    def _outer_lines(self) -> list[str]:
+        """Return the lines that hold an update, and a loader or a layer too, as `fit()` does."""
+        sites = self.slices.site.map(self.places.site)
+        lines, parts = sites.map(lambda site: site.line), self.slices.part
+        updating = set(lines[parts == "optimizer"])
+        others = set(lines[(parts == places.DATA) | sites.map(lambda site: bool(site.layer))])
+        return sorted((updating & others) - {""})
+
     def fields(self) -> dict[str, Any]:
         slices, steps = self.slices, self.steps
         seconds, total = slices.seconds, float(slices.seconds.sum())
@@ -102,4 +110,5 @@ class Analysis:
             "places": self._rows() if self.places.sites.known else [],
             "causes": [*causes, *self.allocations.growth()],
             "cautions": list(steps.cautions),
+            "outer_lines": self._outer_lines(),
         }

@@ -89,10 +89,8 @@ class Search:
         if len(reads) <= MAX_USUAL_READS * self.count:
             reads = reads[reads.site.map(lambda n: sites[n].custom).astype(bool)]
         if len(reads):
-            on_lines = [site for site in reads.site.unique() if sites[site].line]
-            lines = self.slices.site.isin(on_lines) & (self.slices.part == FORWARD)
-            seconds = self.slices.seconds[lines].sum() or reads.seconds.sum() / self.count
-            self.free = self.free[~lines[self.free.index]]
+            seconds = self.slices.seconds[innermost(reads).on(self.slices.start)].sum()
+            seconds = min(seconds or np.inf, reads.seconds.sum() / self.count)
             yield self._cause("reads", seconds, reads.assign(seconds=1), reads.name.mode()[0])
 
     def tiny(self) -> Iterator[Cause]:

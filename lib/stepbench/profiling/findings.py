@@ -8,12 +8,15 @@ import pandas as pd
 
 from stepbench import text
 from stepbench.profiling.causes import Cause
-from stepbench.schema import CaseFields
+from stepbench.results import epochs
+from stepbench.schema import CaseFields, CourseFields
 
 MAX_FINDINGS = 5
 # The share of the step from which each cause is worth a sentence.
 MIN_SHARES = {"data": 0.05, "sync": 0.05, "copies": 0.05, "compiling": 0.05, "communication": 0.05}
 MIN_SHARES |= {"optimizer": 0.15, "tiny here": 0.1, "tiny": 0.3, "slow": 0.15, "phase": 0.1}
+MIN_SHARES |= {"evaluation": 0.1, "saving": 0.05}
+MIN_GAIN = 0.02  # of a script's epoch, for any advice
 MIN_TINY = {"tiny": 50, "tiny here": 100}  # operations a step
 URGENT = ("growth", "graphs", "recompiled")  # These come first, since they end or stall a run.
 FAR_BELOW, NEAR = 0.1, 0.3  # shares of the ceiling
@@ -21,17 +24,17 @@ FAR_ABOVE, MIN_LAYERS = 2.5, 5  # times the next row, in a model of that many la
 WORDS = {
     "data": "{who} waits {spent} for data{at}. {remedy}",
     "sync": "The host synchronises with the device {times}{aside}{at}, and cannot queue work "
-    "meanwhile. Keep values on the device, and read them less often.",
+    "meanwhile. {remedy}",
     "reads": "The step reads a tensor's value into Python {times}{at}. On a GPU, each read such as "
     ".item() synchronises the host with it. Keep the values in tensors.",
     "copies": "The step copies from unpinned memory {times}{at}, and the host waits for each copy. "
     "{remedy}",
     "tiny": "The host takes {spent} to start many tiny {work} ({count} under 20 µs). "
-    "Try a larger batch{graphs} or torch.compile.",
+    "Try a larger batch{graphs}{compile}.",
     "tiny here": "The host takes {spent} to start {count} tiny {work}{at}. "
-    "Work on whole tensors in place of a loop, or try torch.compile.",
+    "Try whole tensors in place of a loop{compile}.",
     "optimizer": "The optimizer{aside} is not fused, and takes {spent} in {count} operations{at}. "
-    "Try fused=True.",
+    "{remedy}",
     "communication": "Communication is not hidden behind computing for {spent}, which includes "
     "waiting for slower ranks. Try a larger batch, or accumulate gradients under no_sync().",
     "compiling": "torch.compile compiles or recompiles during the steps, for {spent}{at}. "
@@ -43,6 +46,8 @@ WORDS = {
     "graphs": "Memory grows with every step, which leaks {count} nodes of its autograd graph. "
     "A loss or an output is summed or stored as it is, so .detach() it first.",
     "slow": "{detail}",
+    "evaluation": "Evaluation takes {detail}. {remedy}",
+    "saving": "Saving takes {detail}. {remedy}",
     "phase": "The loop spends {spent} ({share}) in {place}. {detail}",
 }
 REMEDIES = {
@@ -50,6 +55,32 @@ REMEDIES = {
     "workers": "Give the DataLoader more workers, or make each sample cheaper to load.",
     "data": "Load in other processes, as a DataLoader with workers does.",
     "copies": "Pin the memory (pin_memory=True), and copy with non_blocking=True.",
+    "sync": "Keep values on the device, and read them less often.",
+    "optimizer": "Try fused=True.",
+    "evaluation": "Evaluate less often, on fewer batches, or with a larger batch.",
+    "saving": "Save less often, or to a faster disk.",
+    "compile": "torch.compile",
+    "autocast": "autocast",
+}
+# What takes their place where a framework runs the loop, and has arguments for it.
+ARGUMENTS = {
+    "Trainer": {
+        "one process": "Give TrainingArguments dataloader_num_workers=4 or more.",
+        "workers": "Raise dataloader_num_workers in TrainingArguments, or load less for a sample.",
+        "copies": "Give TrainingArguments dataloader_pin_memory=True and "
+        'accelerator_config={"non_blocking": True}.',
+        "sync": "Give TrainingArguments logging_nan_inf_filter=False, and raise logging_steps.",
+        "optimizer": 'For AdamW, give TrainingArguments optim="adamw_torch_fused".',
+        "evaluation": "Raise eval_steps or per_device_eval_batch_size in TrainingArguments.",
+        "saving": "Raise save_steps in TrainingArguments, or give it save_only_model=True.",
+        "compile": "torch_compile=True in TrainingArguments",
+        "autocast": "bf16=True in TrainingArguments",
+    },
+    "Lightning": {
+        "evaluation": "Give the Trainer check_val_every_n_epoch or limit_val_batches.",
+        "saving": "Give ModelCheckpoint every_n_epochs, or save_weights_only=True.",
+        "autocast": 'precision="bf16-mixed" in the Trainer',
+    },
 }
 
 
@@ -59,6 +90,22 @@ class Span(NamedTuple):
     seconds: float
     is_step: bool  # Otherwise it is a whole trace.
     on_cpu: bool
+    case: CaseFields | None = None  # a script's measurement
+
+    def remedy(self, name: str) -> str | None:
+        script: Any = self.case.get("script", {}) if self.case else {}
+        if name == "compile" and script.get("compiled"):
+            return None
+        return ARGUMENTS.get(script.get("framework"), {}).get(name) or REMEDIES.get(name)
+
+    @property
+    def whole(self) -> tuple[float, str]:
+        """The seconds that a share refers to, as they fall on one step, and their name."""
+        if self.case and (course := self.case.get("course")):
+            return self.seconds + epochs.beside_s(course), "epoch" if course[
+                "epoch_steps"
+            ] else "step"
+        return self.seconds, "step" if self.is_step else "trace"
 
 
 class Finding(str):
@@ -79,10 +126,12 @@ def _number(count: float) -> str:
 def _words(cause: Cause, span: Span) -> str:
     count, place, detail = cause.get("count", 0), cause["place"], cause.get("detail", "")
     each, on_cpu = "a step" if span.is_step else "in the trace", span.on_cpu
+    whole_s, whole = span.whole
     return WORDS[cause["kind"]].format(
         seconds=text.seconds(cause["seconds"]),
         spent=f"{text.seconds(cause['seconds'])} {each}",
-        share=text.percent(cause["seconds"] / span.seconds),
+        share=text.percent(cause["seconds"] / whole_s)
+        + (" of the epoch" if whole == "epoch" else ""),
         count=_number(count),
         times=f"{'once' if count == 1 else f'{_number(count)} times'} {each}",
         place=place,
@@ -93,7 +142,8 @@ def _words(cause: Cause, span: Span) -> str:
         who="The loop" if on_cpu else "The device",
         work="operations" if on_cpu else "kernels",
         graphs="" if on_cpu else ", CUDA graphs",
-        remedy=REMEDIES.get(detail) or REMEDIES.get(cause["kind"]),
+        compile=f" or {span.remedy('compile')}" if span.remedy("compile") else "",
+        remedy=span.remedy(detail) or span.remedy(cause["kind"]),
         size=text.memory(count),
         thousand=text.memory(1000 * count),
     )
@@ -103,8 +153,9 @@ def _finding(cause: Cause, span: Span) -> Finding:
     gain = None if cause["kind"] in URGENT else cause["seconds"]
     words = _words(cause, span)
     if gain is not None:
-        share = f"{text.percent(gain / span.seconds)} of the {'step' if span.is_step else 'trace'}"
-        words += f" At most, a fix saves {text.seconds(gain)} ({share})."
+        whole_s, whole = span.whole
+        saved = text.seconds(gain) + (" a step" if whole == "epoch" else "")
+        words += f" At most, a fix saves {saved} ({text.percent(gain / whole_s)} of the {whole})."
     found = Finding(words)
     found.kind, found.place, found.gain_s = (
         cause["kind"].removesuffix(" here"),
@@ -135,7 +186,7 @@ def _slow_rows(tables: Sequence[pd.DataFrame], span: Span) -> Iterator[Cause]:
     for folded, rows in enumerate(tables):
         rows = rows[~rows.layer.astype(str).str.startswith("(")]
         seconds = (rows.forward_s + rows.backward_s).sort_values(ascending=False)
-        enough = seconds[seconds >= MIN_SHARES["slow"] * span.seconds]
+        enough = seconds[seconds >= MIN_SHARES["slow"] * span.whole[0]]
         several = not folded and (rows.type != "").sum() >= MIN_LAYERS
         for row in rows.loc[enough.index].itertuples():
             users = row.custom or not row.type
@@ -147,14 +198,40 @@ def _slow_rows(tables: Sequence[pd.DataFrame], span: Span) -> Iterator[Cause]:
                 yield _slow(row, span)
 
 
-def _matters(cause: Cause, span_s: float) -> bool:
+def _matters(cause: Cause, span: Span) -> bool:
+    least = MIN_SHARES.get(cause["kind"], MIN_GAIN if span.case else 0)
     enough = cause.get("count", 0) >= MIN_TINY.get(cause["kind"], 0)
-    return enough and cause["seconds"] >= MIN_SHARES.get(cause["kind"], 0) * span_s
+    return cause["kind"] in URGENT or (enough and cause["seconds"] >= least * span.whole[0])
 
 
-def ranked(causes: list[Cause], tables: Sequence[pd.DataFrame], span: Span) -> list[Finding]:
+def _between_steps(course: CourseFields) -> Iterator[Cause]:
+    for kind in ("evaluation", "saving"):
+        seconds, steps = course["beside"][kind], course["epoch_steps"]
+        spent = (
+            f"{text.durations(seconds * steps)[0]} an epoch"
+            if steps
+            else f"{text.seconds(seconds)} a step, on average"
+        )
+        yield Cause(kind=kind, seconds=seconds, place="", detail=spent)
+
+
+def _can_be_changed(cause: Cause, outer_lines: Sequence[str], span: Span) -> bool:
+    """A line that runs a library's whole loop cannot be, unless that has an argument for it."""
+    if not any(f"{line} " in f"{cause['place']} " for line in outer_lines):
+        return True
+    if cause["kind"] == "sync":
+        return span.remedy("sync") != REMEDIES["sync"]
+    return cause["kind"] not in ("reads", "tiny here")
+
+
+def ranked(
+    causes: list[Cause], tables: Sequence[pd.DataFrame], span: Span, outer_lines: Sequence[str]
+) -> list[Finding]:
     """Return the findings. `tables` holds the layers as they are, and folded by block."""
-    causes = [cause for cause in causes if _matters(cause, span.seconds)]
+    if span.case and "course" in span.case:
+        causes = [*causes, *_between_steps(span.case["course"])]
+    causes = [c for c in causes if _matters(c, span) and _can_be_changed(c, outer_lines, span)]
+    tables = [rows[~rows.line.isin(outer_lines)] for rows in tables]
     kinds = {cause["kind"]: cause for cause in causes}
     if "tiny here" in kinds:  # One place may be nearly all of it, or the whole step may be alike.
         here, whole = kinds["tiny here"], kinds.get("tiny")
@@ -169,14 +246,19 @@ def ranked(causes: list[Cause], tables: Sequence[pd.DataFrame], span: Span) -> l
 
 def advice(case: CaseFields, findings: Sequence[Finding]) -> list[str]:
     """Return the findings, and then a sentence for each large phase that none of them is about."""
-    spent, slowest = case["loop_phases"], [line["place"] for line in case.get("lines", [])[:1]]
-    span = Span(sum(spent.values()), True, case["device"] == "cpu")
+    spent, lines = case["loop_phases"], case.get("lines", [])
+    span = Span(sum(spent.values()), True, case["device"] == "cpu", case)
+    slowest = [line["place"] for line in lines if not line.get("of_library")][:1]
     remedies = {
-        "data": REMEDIES["workers"],
-        "transfer": REMEDIES["copies"],
+        "data": span.remedy("workers"),
+        "transfer": span.remedy("copies"),
         "optimizer": "If it is Adam, AdamW, Adagrad or SGD and is not fused, try fused=True.",
         "other": f"Start at {slowest[0]}." if slowest else "Mark its parts with sb.phase.",
     }
+    if span.remedy("optimizer") != REMEDIES["optimizer"]:
+        remedies["optimizer"] = span.remedy("optimizer")
+    if lines and not slowest:
+        del remedies["other"]
     for finding in findings:
         remedies.pop("transfer" if finding.kind == "copies" else finding.kind, None)
         if slowest and f"{slowest[0]} " in finding.place:
@@ -184,14 +266,20 @@ def advice(case: CaseFields, findings: Sequence[Finding]) -> list[str]:
     causes = [
         Cause(kind="phase", seconds=spent.get(name, 0), place=f"the phase {name}", detail=remedy)
         for name, remedy in remedies.items()
+        if remedy
     ]
-    compute = "channels_last and torch.compile" if case["convolves"] else "torch.compile"
+    tries = ["channels_last" if case["convolves"] else None, span.remedy("compile")]
+    tries = [text.listed(filter(None, tries))] if any(tries) else []
     if not span.on_cpu and case["dtype"] == "float32":
-        compute = (
-            f"autocast, since it computes in {'TF32' if case['tf32'] else 'fp32'}; then {compute}"
+        kind = "TF32" if case["tf32"] else "fp32"
+        tries.insert(0, f"{span.remedy('autocast')}, since it computes in {kind}")
+    if tries:
+        passes, detail = (
+            spent.get("forward", 0) + spent.get("backward", 0),
+            "; then ".join(filter(None, tries)),
         )
-    passes = spent.get("forward", 0) + spent.get("backward", 0)
-    causes.append(Cause(kind="phase", seconds=passes, place="the model", detail=f"Try {compute}."))
+        causes.append(
+            Cause(kind="phase", seconds=passes, place="the model", detail=f"Try {detail}.")
+        )
     causes.sort(key=lambda cause: -cause["seconds"])
-    large = (cause for cause in causes if _matters(cause, span.seconds))
-    return [*findings, *(_words(cause, span) for cause in large)]
+    return [*findings, *(_words(cause, span) for cause in causes if _matters(cause, span))]

@@ -6,7 +6,6 @@ for an earlier phase's kernels is not blamed for them.
 """
 
 import linecache
-import os
 import sys
 import threading
 import time
@@ -16,7 +15,8 @@ from itertools import takewhile
 from types import FrameType
 
 from stepbench import inputs, text
-from stepbench.jobs.built import Built
+from stepbench.inputs import name_of
+from stepbench.jobs.built import continued
 from stepbench.schema import Line
 from stepbench.timing import phases
 
@@ -55,13 +55,6 @@ def code_of(place: Place, source: list[str] | None = None) -> str:
     return text.anonymous(line.strip())[:70]
 
 
-def name_of(place: Place) -> str:
-    file = place[0].rpartition("-packages/")[2]
-    if os.path.isabs(file):
-        file = text.anonymous(file) if ".." in (near := os.path.relpath(file)) else near
-    return f"{file}:{place[1]}"
-
-
 def open_phases(marks: list[phases.Mark]) -> list[str]:
     """Return the innermost open phase before the first mark, and after each."""
     opened, found = [phases.OTHER], [phases.OTHER]
@@ -92,14 +85,16 @@ def blame(samples: list[tuple[Stack, float]], marked: list[Stack]) -> list[Line]
             within = name_of(most) if most != place and inner[most] > seconds / 2 else None
             code, share = code_of(place), seconds / total
             lines.append(Line(place=name_of(place), code=code, share=share, within=within))
+            if not is_users(place[0]):
+                lines[-1]["of_library"] = True
     return lines[:MAX_LINES]
 
 
-def take(payload: bytes, covers: list[int]) -> list[Line]:
-    """Build the step again, and sample the steps that were timed."""
-    built, main, done = Built(payload), threading.get_ident(), threading.Event()
-    clock, step = built.clock, built.step
-    for _ in range(covers[0] - 1):
+def take(payload: bytes, first: int, count: int) -> list[Line]:
+    """Sample that many of a script's steps, from the `first` or from where it stands."""
+    built, main, done = continued(payload), threading.get_ident(), threading.Event()
+    clock, step, usual = built.clock, built.step, sys.getswitchinterval()
+    for _ in range(first - 1 - clock.finished):
         clock.warm(step)
     samples: list[tuple[int, Stack, float]] = []
 
@@ -117,10 +112,14 @@ def take(payload: bytes, covers: list[int]) -> list[Line]:
     sys.setswitchinterval(INTERVAL_S / 10)
     with phases.recording(read) as marks:
         (sampler := threading.Thread(target=sample, daemon=True)).start()
-        for _ in range(covers[0], covers[1] + 1):
+        for _ in range(count):
+            earlier = len(samples)
             step()
+            if not getattr(step, "was_ordinary", True):  # Its time counts apart from the steps.
+                del samples[earlier:]
         done.set()
         sampler.join()
+    sys.setswitchinterval(usual)
     opened = open_phases(marks)
     outside = [
         (stack, seconds)

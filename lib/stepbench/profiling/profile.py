@@ -11,6 +11,7 @@ from stepbench import text
 from stepbench.errors import choose, duration
 from stepbench.profiling import findings, layers
 from stepbench.profiling.causes import Cause
+from stepbench.schema import CaseFields
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -70,6 +71,7 @@ class Profile:
         places: The numbers behind `layers`.
         causes: The numbers behind `findings`.
         files: The numbers behind `ranks`.
+        outer_lines: The lines under which a library updates the weights. It may run its loop there.
     """
 
     step_s: float | None
@@ -95,6 +97,7 @@ class Profile:
     places: list[dict[str, Any]] = field(default_factory=list)
     causes: list[Cause] = field(default_factory=list)
     files: list[dict[str, Any]] = field(default_factory=list)
+    outer_lines: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # Format 1 stores only the first five fields, with NaN for no busy share.
@@ -125,9 +128,7 @@ class Profile:
     @property
     def findings(self) -> list[findings.Finding]:
         """What is worth fixing, the most important first. A healthy step has none."""
-        talk = Cause(kind="communication", seconds=self.exposed_communication_s or 0, place="")
-        span = findings.Span(self.span_s, bool(self.steps), self.busy_s is None)
-        return findings.ranked([*self.causes, talk], (self.layers, self.folded()), span)
+        return findings_for(self, None)
 
     @property
     def ranks(self) -> pd.DataFrame:
@@ -255,3 +256,11 @@ class Profile:
         draw = resolve_name("stepbench.report.profile_plot:draw")  # Drawing is the report's job.
         figure: Figure = draw(self, title or f"Where {text.seconds(self.span_s)} go")
         return figure
+
+
+def findings_for(found: Profile, case: CaseFields | None) -> list[findings.Finding]:
+    """Return the findings, as shares of the epoch if `case` is a script's measurement with one."""
+    talk = Cause(kind="communication", seconds=found.exposed_communication_s or 0, place="")
+    span = findings.Span(found.span_s, bool(found.steps), found.busy_s is None, case)
+    tables = found.layers, found.folded()
+    return findings.ranked([*found.causes, talk], tables, span, found.outer_lines)

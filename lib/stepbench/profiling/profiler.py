@@ -15,9 +15,10 @@ import pandas as pd
 import torch
 from torch._dynamo.utils import get_compilation_metrics
 
-from stepbench.jobs.built import Built, survey
+from stepbench import inputs
+from stepbench.jobs.built import Built, continued, survey
 from stepbench.processes.packing import pack
-from stepbench.profiling import holdings, lines
+from stepbench.profiling import holdings
 from stepbench.profiling.analysis import Analysis
 from stepbench.profiling.causes import Cause
 from stepbench.profiling.places import Places
@@ -100,7 +101,7 @@ def _recompiles(before: int) -> list[Cause]:
         return []
     reason = " ".join(str(getattr(times[-1], "recompile_reason", None) or "").split())
     spent = sum(each.entire_frame_compile_time_s or 0 for each in times)
-    where = f"{times[0].co_name} at {lines.name_of(place)}"
+    where = f"{times[0].co_name} at {inputs.name_of(place)}"
     return [
         Cause(kind="recompiled", seconds=spent, place=where, count=len(times), detail=reason[:120])
     ]
@@ -134,11 +135,11 @@ def run(
     With `trace`, the fields hold the Chrome trace too. The loop may have only `limit` steps.
     `timed` is a measurement of the same workload, which then stands for the first pass.
     """
-    built, most = Built(payload), limit or math.inf
+    built, most = continued(payload), limit or math.inf
     clock, step = built.clock, built.step
-    clock.warm(step)
-    compiled = len(get_compilation_metrics())
-    sampling.warm_up(clock, step, 0.2, SECONDS, limit)
+    if not clock.finished:
+        built.first_step()
+        sampling.warm_up(clock, step, 0.2, SECONDS, limit)
     built.peak.reset()
     if timed:
         clock.total(step)
@@ -150,7 +151,7 @@ def run(
         clock, partial(_steps, built, period, max(1, most - before - 2)), cells, trace
     )
     nodes_a_step = (holdings.graph_nodes(taken.objects) - nodes) / (clock.finished - before)
-    recompiles, analysis = _recompiles(compiled), Analysis(taken.trace, taken.sites)
+    recompiles, analysis = _recompiles(built.compilations), Analysis(taken.trace, taken.sites)
     names = [*(device.name for device in clock.devices), "cpu"]
     device = next((name for name in names if name.endswith(f":{analysis.steps.device}")), names[0])
     held = holdings.lasting(taken.objects, taken.tracer.modules.values(), device)

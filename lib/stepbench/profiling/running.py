@@ -4,25 +4,29 @@ import linecache
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, cast
 
 from stepbench import places
-from stepbench.errors import InputError
+from stepbench.errors import InputError, MeasurementError
 from stepbench.experiments.ceilings import Ceilings
-from stepbench.experiments.measuring import Build, limits, resolve, within_its_steps
+from stepbench.experiments.measuring import Build, as_measurement, limits, resolve, run_packed
+from stepbench.experiments.whole_runs import Running, within_its_steps
 from stepbench.processes.packing import pack
-from stepbench.processes.worker import Worker
 from stepbench.profiling import saved
+from stepbench.profiling.findings import MIN_SHARES
 from stepbench.profiling.profile import Profile
+from stepbench.results.measurement import Measurement
 from stepbench.schema import CaseFields, Survey
 
-__all__ = ["Profile", "of_workload", "profile"]
+__all__ = ["Profile", "profile", "with_measurement"]
 
 PROFILER = "stepbench.profiling.profiler:run"  # Only a worker imports it, as it needs torch.
 NO_CEILING = "the device's ceilings could not be measured twice alike, so most bounds are missing"
 _ceilings = Ceilings()
+
+Recorded = tuple[dict[str, Any], Survey]  # the fields of a profile, and what its step ran on
 
 
 def _cells() -> dict[str, tuple[str, list[str]]]:
@@ -61,36 +65,52 @@ def profile(
     path = None if trace is None else places.expanded(trace).absolute()
     if path and (path.is_dir() or not os.access(path.parent, os.W_OK)):
         raise InputError(f"cannot write the trace to {path}; name a file in a folder that exists")
-    return of_workload(build, params or {}, timeout, path)
-
-
-def of_workload(
-    build: Build,
-    params: Mapping[str, Any],
-    timeout: float | None,
-    path: Path | None = None,
-    measured: CaseFields | None = None,
-) -> Profile:
-    """Profile a workload. If it has been `measured`, the times are scaled to that measurement."""
     allowed = limits(1, timeout)[1]
-    payload = pack(build, resolve(build, params), allowed)
-
-    def once(limit: int | None) -> tuple[dict[str, Any], Survey]:
-        with Worker(payload) as worker:
-            job = payload, bool(path), limit, _cells(), measured
-            fields, ran = worker.call(PROFILER, *job, timeout=allowed)
-        return fields, ran
-
-    fields, ran = within_its_steps(once)
+    with closing(Running(pack(build, resolve(build, params or {}), allowed), allowed)) as running:
+        fields, ran = _record(running, bool(path))
     if path:
         path.write_text(fields.pop("trace"))
-    found = Profile(**fields)
+    return _with_ceilings(Profile(**fields), ran)
+
+
+def _record(running: Running, trace: bool, measured: CaseFields | None = None) -> Recorded:
+    """Profile a workload. If it has been `measured`, the times are scaled to that measurement."""
+    fields, ran = within_its_steps(lambda n: running.call(PROFILER, trace, n, _cells(), measured))
+    return fields, ran
+
+
+def _with_ceilings(found: Profile, ran: Survey) -> Profile:
     if not found.places or ran["device"] == "meta":
         return found
     _ceilings.forget_failures()
-    arithmetic = measured["matmul_flops_per_s"] if measured else None
-    arithmetic = arithmetic or _ceilings.beside(cast(CaseFields, ran | {"devices": [found.device]}))
+    arithmetic = _ceilings.beside(cast(CaseFields, ran | {"devices": [found.device]}))
     traffic = _ceilings.bandwidth(found.device, ran["flags"]["threads"])
     if not traffic or (ran["flops"] and not arithmetic):
         found.cautions.append(NO_CEILING)
     return replace(found, flops_per_s=arithmetic, bytes_per_s=traffic)
+
+
+def with_measurement(
+    script: Build, seconds: float, timeout: float | None
+) -> tuple[Measurement, Profile | MeasurementError]:
+    """Measure a script and profile it in one process. The measurement stands if that fails."""
+    recorded: list[Recorded | MeasurementError] = []
+
+    def record(running: Running, case: CaseFields) -> None:
+        try:
+            recorded.append(_record(running, False, case))
+        except MeasurementError as error:
+            recorded.append(error)
+
+    seconds, allowed = limits(seconds, timeout)
+    case = run_packed(pack(script, {}, allowed), {}, 1, seconds, allowed, None, meanwhile=record)
+    # The ceilings take seconds to measure. Only MFU and a large layer's or line's finding use them.
+    if case.get("tokens") and not case.get("disturbed"):
+        case["matmul_flops_per_s"] = _ceilings.beside(case)
+    if isinstance(outcome := recorded[0], MeasurementError):
+        return as_measurement(case), outcome
+    found = Profile(**outcome[0])
+    rows = found.folded()
+    if (rows.share[rows.bound != "host"] >= MIN_SHARES["slow"]).any():
+        found = _with_ceilings(found, outcome[1])
+    return as_measurement(case), found

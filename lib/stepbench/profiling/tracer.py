@@ -171,7 +171,7 @@ class Tracer:
                 site = Site(names[key], _class_of(self.modules[key]), custom=custom)
             if line:
                 title, source = cells.get(line[0], ("", None))
-                place = f"{title}:{line[1]}" if title else lines.name_of(line)
+                place = f"{title}:{line[1]}" if title else inputs.name_of(line)
                 site = site._replace(line=place, code=lines.code_of(line, source))
             return distinct.setdefault(site, len(distinct))
 

@@ -7,6 +7,7 @@ from statistics import fmean, median
 from typing import Any
 
 from stepbench import stats
+from stepbench.results import epochs
 from stepbench.schema import CaseFields
 from stepbench.stats import Estimate
 from stepbench.timing import loops
@@ -47,7 +48,8 @@ def loop_time(case: CaseFields) -> Estimate | None:
     if not (period := case.get("period")):
         return None
     found = loops.mean_step(case.get("free_samples") or case["samples"], period)
-    return _over_processes(found, case, "loop")
+    chores = sum(epochs.in_step(case).values())
+    return _over_processes(Estimate(*(seconds + chores for seconds in found)), case, "loop")
 
 
 def paired_speedup(case: CaseFields) -> Estimate | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from stepbench import stats, text
-from stepbench.results import estimates, scripts
+from stepbench.results import epochs, estimates, scripts
 from stepbench.results.estimates import Change
 from stepbench.timing import loops
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 THRESHOLD = 0.02  # A change of less than this counts as none.
+MAX_NO_DIFFERENCE = 10  # percent; a wider interval is no finding
 HEADER = ("speed-up", "95% interval", "verdict")
 OUTCOMES = {True: "same results", False: "different results", None: "results unchecked"}
 COUNTS = ("ops", "allocations", "bytes", "transfers")
@@ -58,6 +59,10 @@ class Comparison:
     plain loop, from the first of `steps` to the last. `step`, `memory` and each of `phases` is a
     `Change`. `check` says how the results were compared.
 
+    Scripts are compared by their `unit`: an epoch, or else runs of other lengths, or else a step.
+    `whole` is the `Change` of that, and gives the speed-up. If their steps do other work and there
+    is no larger unit, `incomparable` says so, and the verdict is inconclusive.
+
     Args:
         details: The stored record of the comparison.
         name: The candidate's name in that record.
@@ -66,6 +71,7 @@ class Comparison:
 
     def __init__(self, details: Mapping[str, Any], name: str, threshold: float) -> None:
         self.details, self.threshold = details, threshold
+        self.option_form: str | None = "{}={}"  # how advice writes an option, if it can be given
         self.names = names = (next(iter(details["sides"])), name)
         covers, rounds = details["covers"], details["rounds"]
         self.steps: tuple[int, int] | None = covers and tuple(covers)
@@ -74,15 +80,24 @@ class Comparison:
         self._lone = {
             s: lone for s, p in self._profiles.items() if p and (lone := loops.lone_step(p))
         }
-        level, speedup = estimates.step(details, names)
+        self.unit = estimates.unit(details, names)
+        level, speedup = estimates.speedup(details, estimates.whole_times(details, names))
         as_seen = Change.of(level, speedup, threshold)
         if self._lone and not details["reach_chosen"]:
             # In a longer loop, a step that was seen once may never come again, or twice as often.
             a, b = (self._lone.get(side, (0, 0.0))[1] for side in names)
             never, twice = speedup.value * (1 - a) / (1 - b), speedup.value * (1 + a) / (1 + b)
             speedup = speedup.including(never, twice)
-        self.step = Change.of(level, speedup, threshold)
-        self._needs_steps = bool(self._stalling) or as_seen.verdict != self.step.verdict
+        self.step = self.whole = Change.of(level, speedup, threshold)
+        if self.unit != "step":
+            by_step = estimates.speedup(details, estimates.round_times(details, names))
+            self.step = Change.of(*by_step, threshold)
+        needs_steps = self._stalling or as_seen.verdict != self.whole.verdict
+        self.steps_needed = 4 * self.steps[1] if needs_steps and self.steps else None
+        self._courses = [
+            course for side in names for course in estimates.courses(details, side)[-1:]
+        ]
+        self.missed = next(filter(None, (course["missed"] for course in self._courses)), None)
         self.speedup, self.interval = speedup.value, speedup.interval
         self.phases = estimates.phases(details, names, self.step, threshold)
         self.memory = estimates.memory(rounds, names, threshold)
@@ -94,20 +109,35 @@ class Comparison:
         open_to_doubt = self.same_results is not False and name not in details["unchecked"]
         if len(self._nan) == 1 and open_to_doubt:
             self.same_results, self.check = False, f"{self._nan[0]} returned NaN while being timed"
-        self.verdict = "different-results" if self.same_results is False else str(self.step.verdict)
+        self.incomparable = None
+        if self.unit != "epoch" and any(course["epoch_steps"] for course in self._courses):
+            self.missed = self.missed or "the end of an epoch, which only one side has"
+        if self.unit == "step" and self._courses:
+            runs = [estimates.steps_in(details, side, "run") for side in names]
+            sides = [details["sides"][side] for side in names]
+            self.incomparable = scripts.incomparable(sides, runs, self.same_results)
+        self.verdict = "inconclusive" if self.incomparable else str(self.whole.verdict)
+        if self.same_results is False:
+            self.verdict = "different-results"
+
+    def seconds_to_narrow(self, half_width: float, spent: float) -> float:
+        """Return the seconds, in place of those `spent`, for an interval of that log half-width."""
+        half = math.log(self.interval[1] / self.speedup)
+        return float(f"{spent * max(2, 1.5 * (half / half_width) ** 2):.2g}")
 
     @property
     def seconds_needed(self) -> float | None:
         """For an inconclusive comparison, a budget that would probably settle it."""
-        if self.verdict != "inconclusive":
+        if self.verdict != "inconclusive" or self.incomparable:
             return None
         effect, margin = abs(math.log(self.speedup)), math.log1p(self.threshold)
         # The half-width must fall below the effect, or fit between it and the threshold.
         room = effect if effect > margin else max(margin - effect, margin / 4)
-        half = math.log(self.interval[1] / self.speedup)
         timed = (sum(loops.times_of(s)) for each in self.details["rounds"] for s in each.values())
-        needed = max(self.details["seconds"], sum(timed)) * max(2, 1.5 * (half / room) ** 2)
-        return float(f"{needed:.2g}")
+        return self.seconds_to_narrow(room, max(self.details["seconds"], sum(timed)))
+
+    def _option(self, name: str, value: object) -> str:
+        return (self.option_form or "{}={}").format(name, value)
 
     @property
     def reach(self) -> str:
@@ -120,21 +150,46 @@ class Comparison:
         baseline, candidate = self.names
         if self.verdict == "different-results":
             return f"{candidate} does not compute what {baseline} does, so its time says nothing."
+        if self.incomparable:
+            return f"There is no verdict, as {self.incomparable}."
         spread = f"speed-up {text.ratio(self.speedup)}, 95% interval {text.span(self.interval)}"
-        scope = f"over {self.reach} ({spread})."
-        more = f"about seconds={self.seconds_needed or 0:g}"
-        if self._needs_steps and self.steps:
-            more = f"steps={4 * self.steps[1]} or more"
+        over = {"epoch": "an epoch", "run": "the whole run"}.get(self.unit, self.reach)
+        scope = f"over {over} ({spread})."
+        more = "about " + self._option("seconds", f"{self.seconds_needed or 0:g}")
+        if self.steps_needed:
+            more = f"{self._option('steps', self.steps_needed)} or more"
         claim = {
             "same": f"{candidate} is within {100 * self.threshold:g}% of {baseline} {scope}",
             "inconclusive": f"{candidate} cannot be told from {baseline} yet {scope} "
             f"Run it for {more} to settle it.",
         }.get(self.verdict, f"{candidate} is {text.gain(self.speedup)} than {baseline} {scope}")
+        if self._at_most:
+            claim = f"{self._at_most} That holds {scope}"
         if not self.same_results:
             return f"{claim} The results are unchecked."
-        checked = self.details["sides"][candidate]["check"].get("steps")
-        how_far = f" in the first {checked} steps" if checked else ""
+        check = self.details["sides"][candidate]["check"]
+        how_far = f" in the first {check['steps']} steps" if check.get("steps") else ""
+        if until := check.get("rates_until"):
+            how_far += f", and the learning rates up to step {until:,}"
         return f"{claim} The results are the same{how_far}."
+
+    @property
+    def _at_most(self) -> str | None:
+        """If two scripts differ by little or nothing, the sentence that gives the bound."""
+        if not self._courses or self.incomparable or self.verdict not in ("same", "inconclusive"):
+            return None
+        percent = math.ceil(100 * (max(1 / self.interval[0], self.interval[1]) - 1))
+        return (
+            f"No difference larger than {max(1, percent)}%."
+            if percent <= MAX_NO_DIFFERENCE
+            else None
+        )
+
+    def _headline(self, form: Callable[[str], str], bold: str = "{}") -> str:
+        """Return the summary after the verdict, unless its own first words are the verdict."""
+        if opening := self._at_most:
+            return bold.format(form(opening)) + " " + form(self.summary.removeprefix(f"{opening} "))
+        return f"{bold.format(self.verdict)}: {form(self.summary)}"
 
     @property
     def cautions(self) -> list[str]:
@@ -142,14 +197,14 @@ class Comparison:
         details = self.details
         found = [note for side in self.names for note in details["sides"][side].get("notes", ())]
         found += details["notes"]
-        found += scripts.cautions({n: details["sides"][n] for n in self.names}, self.speedup)
+        found += scripts.cautions(details["sides"][self.names[0]])
         if len(self._nan) == 2:
             found.append("both sides ended in NaN while being timed; lower the learning rate")
         first, last = self.steps or (1, loops.REACH)
         if last < loops.REACH / 2 and not details["reach_chosen"]:
+            remedy = self.option_form and f"; {self._option('steps', loops.REACH)} reaches further"
             found.append(
-                f"only {last} steps were run, so a cost that comes later is left out; "
-                f"steps={loops.REACH} reaches further"
+                f"only {last} steps were run, so a cost that comes later is left out{remedy or ''}"
             )
         found += [
             f"{side} has slow steps by chance or by the clock, and more steps count them better"
@@ -182,6 +237,7 @@ class Comparison:
             if change.verdict is None:
                 return *values, "", "", ""
             word = change.verdict if self.same_results is not False else ""
+            word = "" if self.incomparable else word
             if change is self.memory:
                 word = {"faster": "less", "slower": "more"}.get(word, word)
             return *values, text.ratio(change.ratio), text.span(change.interval), word
@@ -190,9 +246,15 @@ class Comparison:
         return [*rows, row("peak memory", self.memory, text.memory)], ("", *self.names, *HEADER)
 
     def _times(self) -> dict[str, Change]:
-        """Return the step and, if it has several, its phases, each under its label."""
-        phases = self.phases if len(self.phases) > 1 else {}
-        return {"step": self.step} | {f"· {name}": change for name, change in phases.items()}
+        """Return the unit and the step, each followed by its parts if it has several."""
+        found, splits = {}, {"step": (self.step, self.phases)}
+        if self.unit != "step":
+            parts = estimates.parts(self.details, self.names, self.whole)
+            splits = {self.unit: (self.whole, parts if self.unit == "epoch" else {})} | splits
+        for label, (total, parts) in splits.items():
+            found[label] = total
+            found |= {f"· {name}": change for name, change in parts.items() if len(parts) > 1}
+        return found
 
     def _method(self) -> str:
         how = "interleaved" if self.details["together"] else "one side at a time"
@@ -218,7 +280,15 @@ class Comparison:
         ]
         if inherited := ours.get("inherited"):
             notes.append(f"Both sides started with the calling process's {_listed(inherited)}.")
-        rows = (row for side in sides if "script" in side for row in scripts.rows(side["script"]))
+        rows = [row for side in sides if "script" in side for row in scripts.rows(side["script"])]
+        if self.unit != "step":
+            counts = (estimates.steps_in(details, name, self.unit) or 0 for name in self.names)
+            shown = dict.fromkeys(f"{epochs.whole_steps(count):,}" for count in counts)
+            rows.append((f"steps in the {self.unit}", " against ".join(shown)))
+        rows += [("no epoch", course["no_epoch"]) for course in self._courses if course["no_epoch"]]
+        rows += dict(
+            row for course in reversed(self._courses) for row in epochs.rows(course, False)
+        ).items()
         notes += [f"{label.capitalize()}: {words}." for label, words in rows]
         notes += [f"Made up by stepbench: {s['assumed']}." for s in sides if "assumed" in s]
         notes += [f"Caution: {note}." for note in self.cautions]
@@ -234,7 +304,7 @@ class Comparison:
         """Ready to paste into a pull request."""
         table = text.markdown_table(*self._table())
         notes = "\n".join(f"- {text.markdown(note)}" for note in self._notes())
-        return f"**{self.verdict}**: {text.markdown(self.summary)}\n\n{table}\n\n{notes}\n"
+        return f"{self._headline(text.markdown, '**{}**')}\n\n{table}\n\n{notes}\n"
 
     def _record(self, baseline: bool = False) -> dict[str, Any]:
         """The candidate's row of `to_frame`, or the baseline's."""
@@ -250,6 +320,8 @@ class Comparison:
             row |= {"speedup": self.speedup, "verdict": self.verdict, "check": self.check}
             row |= {"same_results": self.same_results, "cautions": "; ".join(self.cautions)}
             row["status"] = self.verdict if self.same_results is False else "ok"
+        if self.unit != "step":
+            row[f"{self.unit}_s"] = getattr(self.whole, which)
         for key, value in side.get("params", {}).items():
             row[f"param_{key}" if key in COLUMNS else key] = value
         return row | {f"phase_{n}_s": getattr(change, which) for n, change in self.phases.items()}
@@ -274,12 +346,12 @@ class Comparison:
 
     def __repr__(self) -> str:
         table = text.plain_table(*self._table())
-        return "\n".join([f"{self.verdict}: {self.summary}", table, *self._notes()])
+        return "\n".join([self._headline(str), table, *self._notes()])
 
     def _repr_html_(self) -> str:
         table = text.html_table(*self._table())
         notes = "<br>".join(map(text.escape, self._notes()))
-        headline = f"<p><b>{self.verdict}</b>: {text.escape(self.summary)}</p>"
+        headline = f"<p>{self._headline(text.escape, '<b>{}</b>')}</p>"
         return f"{headline}{table}<p><small>{notes}</small></p>"
 
 

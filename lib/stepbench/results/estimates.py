@@ -7,7 +7,8 @@ from statistics import fmean, median
 from typing import Any
 
 from stepbench import stats
-from stepbench.schema import Evidence, Round
+from stepbench.results import epochs
+from stepbench.schema import CourseFields, Evidence, Round, SideRound
 from stepbench.stats import Estimate
 from stepbench.timing import loops
 
@@ -41,8 +42,11 @@ class Change:
         return cls(baseline, baseline / ratio.value, ratio.value, ratio.interval, word)
 
 
-def round_times(details: Details, names: Pair) -> list[tuple[float, float]]:
-    """Return the baseline's and the candidate's time for a step of the loop, in each round."""
+def round_times(details: Details, names: Pair, whole: bool = False) -> list[tuple[float, float]]:
+    """Return the baseline's and the candidate's time for a step of the loop, in each round.
+
+    With `whole`, a step has its share of the work at an epoch's end too.
+    """
 
     def typical_steps(round_: Round) -> tuple[float, float]:
         ours, theirs = ([median(burst) for burst in round_[name]["bursts"]] for name in names)
@@ -56,15 +60,66 @@ def round_times(details: Details, names: Pair) -> list[tuple[float, float]]:
         ours, theirs = (loops.mean(loops.times_of(round_[n]), details["periods"][n]) for n in names)
         return ours, theirs
 
-    return list(map(typical_steps if details["even"] else mean_steps, details["rounds"]))
+    def with_chores(round_: Round) -> tuple[float, float]:
+        ours, theirs = typical_steps(round_) if details["even"] else mean_steps(round_)
+        a, b = (epochs.beside_s(round_[name].get("course")) * whole for name in names)
+        return ours + a, theirs + b
+
+    whole = whole or unit(details, names) != "epoch"  # Without epochs, chores are a step's.
+    return list(map(with_chores, details["rounds"]))
 
 
-def step(details: Details, names: Pair) -> tuple[float, Estimate]:
-    """Return the baseline's time for a step of the loop, and the candidate's speed-up."""
-    times = round_times(details, names)
+def courses(details: Details, name: str) -> list[CourseFields]:
+    """Return the course of a script's run as each round found it, or none for another workload."""
+    return [each[name]["course"] for each in details["rounds"] if "course" in each[name]]
+
+
+def steps_in(details: Details, name: str, unit: str) -> float | None:
+    """Return the steps in a side's epoch or run, if every round knew them."""
+    counts: list[Any] = [course.get(f"{unit}_steps") for course in courses(details, name)]
+    return median(counts) if counts and all(counts) else None
+
+
+def unit(details: Details, names: Pair) -> str:
+    """Return what the sides are compared by: an epoch, or a run of other lengths, or a step."""
+    if all(steps_in(details, name, "epoch") for name in names):
+        return "epoch"
+    ours, theirs = (steps_in(details, name, "run") for name in names)
+    sides: Any = details.get("sides") or {}
+    by_call = any(sides.get(name, {}).get("script", {}).get("by_call") for name in names)
+    return (
+        "run"
+        if ours and theirs and not (by_call or math.isclose(ours, theirs, rel_tol=0.005))
+        else "step"
+    )
+
+
+def whole_times(details: Details, names: Pair) -> list[tuple[float, float]]:
+    """Return both sides' time for their `unit`, in each round."""
+    a, b = (steps_in(details, name, unit(details, names)) or 1 for name in names)
+    return [(a * ours, b * theirs) for ours, theirs in round_times(details, names, whole=True)]
+
+
+def speedup(details: Details, times: stats.Pairs) -> tuple[float, Estimate]:
+    """Return the baseline's time, and the candidate's speed-up, from their times in each round."""
     if details["even"]:
         return median(ours for ours, _ in times), stats.typical_ratio(times)
     return fmean(ours for ours, _ in times), stats.ratio_of_totals(times)
+
+
+def parts(details: Details, names: Pair, whole: Change) -> dict[str, Change]:
+    """Split each side's epoch or run into its steps and the work between them."""
+    found: dict[str, list[float]] = {}
+    times = round_times(details, names, whole=True)
+    for side, (name, total) in enumerate(
+        zip(names, (whole.baseline, whole.candidate), strict=True)
+    ):
+        own, step_s = courses(details, name), fmean(each[side] for each in times)
+        shares = {part: fmean(c["beside"][part] for c in own) / step_s for part in own[0]["beside"]}
+        for part, share in ({"steps": 1 - sum(shares.values())} | shares).items():
+            found.setdefault(epochs.NAMES.get(part, part), []).append(share * (total or 0))
+    least = epochs.MIN_SHARE * (whole.baseline or 0)
+    return {part: Change(a, b) for part, (a, b) in found.items() if max(a, b) > least}
 
 
 def profile(details: Details, name: str) -> list[float]:
@@ -91,8 +146,18 @@ def phases(details: Details, names: Pair, step: Change, threshold: float) -> dic
     """Compare each phase. On each side, the phases add up to that side's step time."""
     rounds, times = details["rounds"], round_times(details, names)
 
+    def split(side: SideRound, step_s: float) -> dict[str, float]:
+        chores = {name: s / step_s for name, s in epochs.in_step(side).items() if s < step_s}
+        found = {name: share * (1 - sum(chores.values())) for name, share in side["shares"].items()}
+        return found | {name: found.get(name, 0) + share for name, share in chores.items()}
+
+    every = [
+        [split(each[name], both[side]) for each, both in zip(rounds, times, strict=True)]
+        for side, name in enumerate(names)
+    ]
+
     def one(phase: str) -> Change:
-        shares = [[each[name]["shares"].get(phase) for each in rounds] for name in names]
+        shares = [[each.get(phase) for each in own] for own in every]
         ours, theirs = (
             None if set(own) == {None} else fmean(share or 0 for share in own) * (total or 0)
             for own, total in zip(shares, (step.baseline, step.candidate), strict=True)
@@ -104,5 +169,7 @@ def phases(details: Details, names: Pair, step: Change, threshold: float) -> dic
         ratio = Estimate.around(ours / theirs, math.log(by_round.high / by_round.value))
         return Change.of(ours, ratio.including(*by_round), threshold)
 
-    seen = dict.fromkeys(p for each in rounds for name in names for p in each[name]["shares"])
+    seen = dict.fromkeys(
+        phase for both in zip(*every, strict=True) for each in both for phase in each
+    )
     return {phase: one(phase) for phase in sorted(seen, key="other".__eq__)}

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from stepbench import masking, text
-from stepbench.results import scripts
+from stepbench.results import epochs, scripts
 from stepbench.results.case_stats import cautions, derived, loop_time, median_time, token_rates
 from stepbench.schema import CaseFields
 
@@ -65,6 +65,9 @@ class Measurement:
         details: Every measured field; docs/results.md lists them.
         loop: The mean step of a plain loop, including slow steps and waits for data.
         loop_phases: The time of each phase in that mean step.
+        epoch_s: The time of a script's epoch, with its evaluation and saving, or None.
+        steps_per_epoch: The steps in that epoch, or None.
+        run_s: The time of the script's whole loop, or None if its length is not known.
         throughput: Samples a second in that loop.
         tokens_per_s: Tokens a second in that loop, if the input is token ids.
         mfu: For such an input, the share of the device's matrix-product rate that is useful work.
@@ -77,6 +80,11 @@ class Measurement:
         self.median, self.interval, self.mean = typical.value, typical.interval, fmean(self.samples)
         self.loop = loop.value if loop else self.mean
         self.phases, self.loop_phases = details["phases"], dict(details["loop_phases"])
+        for name, seconds in epochs.in_step(details).items():
+            self.loop_phases[name] = self.loop_phases.get(name, 0) + seconds
+        epoch, run = (epochs.time_of(details, steps) for steps in ("epoch_steps", "run_steps"))
+        self.epoch_s, self.run_s = epoch and epoch.value, run and run.value
+        self.steps_per_epoch = epoch and epochs.whole_steps(details["course"]["epoch_steps"] or 0)
         self.first_step = details["first_step_s"] or math.nan
         self.peak_memory, self.flops = details["peak_memory"], details["flops"]
         self.throughput = details["items"] / self.loop if details["items"] else None
@@ -94,7 +102,10 @@ class Measurement:
         rows.append(("in a loop", f"{text.seconds(self.loop)} a step, over {covers}"))
         if abs(self.loop / self.median - 1) > 0.05:
             rows += _phase_rows(self.loop_phases)
-        rows += scripts.line_rows(details, self.loop_phases.get("other", 0))
+        rows += scripts.line_rows(details)
+        if "course" in details:
+            rows.append(("whole run", " ".join(epochs.opening(details, self.loop))))
+            rows += epochs.rows(details["course"])
         if self.throughput:
             rows.append(("throughput", f"{text.digits(self.throughput)} samples a second"))
         rows += token_rows(details)

@@ -1,6 +1,7 @@
 """What a result says about the script that it came from, in words."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stepbench import text
@@ -30,8 +31,9 @@ def rows(script: ScriptFields) -> list[tuple[str, str]]:
     return found
 
 
-def line_rows(case: CaseFields, other_s: float) -> list[tuple[str, str]]:
-    """List the lines that take the `other_s` seconds outside all phases."""
+def line_rows(case: CaseFields) -> list[tuple[str, str]]:
+    """List the lines that take the time outside all phases."""
+    other_s = case["loop_phases"].get("other", 0)
     return [
         (
             f"    {line['place']}",
@@ -42,21 +44,32 @@ def line_rows(case: CaseFields, other_s: float) -> list[tuple[str, str]]:
     ]
 
 
-def samples_ratio(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> float:
-    """Return the candidate's samples a step over the baseline's; 1 if alike or unknown."""
-    ratio = theirs["items"] / ours["items"] if ours.get("items") and theirs.get("items") else 1.0
-    return ratio if abs(ratio - 1) > 0.02 else 1.0
+def incomparable(
+    sides: Sequence[Mapping[str, Any]], runs: Sequence[float | None], same: bool | None
+) -> str | None:
+    """Say why two scripts that are compared by the step may do other work in one, if so.
 
-
-def cautions(sides: Mapping[str, Mapping[str, Any]], speedup: float) -> list[str]:
-    """Return what limits a comparison of two scripts."""
-    (baseline, ours), (candidate, theirs) = sides.items()
-    found = []
-    if (ratio := samples_ratio(ours, theirs)) != 1:
-        found.append(
-            f"a step has {ours['items']:,.4g} samples in {baseline} and {theirs['items']:,.4g} "
-            f"in {candidate}, so the speed-up per sample is {text.ratio(speedup * ratio)}"
+    `runs` holds the steps of their whole loops, and `same` is the outcome of the check.
+    """
+    scripts = [side.get("script") or {} for side in sides]
+    if any(script.get("by_call") for script in scripts):
+        remedy = "loop over at least 20 requests with `for`, or take them from a DataLoader"
+        if all(runs) and runs[0] != runs[1]:
+            calls = " and ".join(f"{count:,.0f}" for count in filter(None, runs))
+            return f"the sides make {calls} calls, and no requests can be told apart; {remedy}"
+        if not all(runs) and any(script.get("generates") for script in scripts):
+            return f"the sides' calls can be neither counted nor told apart by request; {remedy}"
+    ours, theirs = (side.get("items") for side in sides)
+    if not same and ours and theirs and not math.isclose(ours, theirs, rel_tol=0.02):
+        return (
+            f"a step seems to have {ours:,.4g} and {theirs:,.4g} samples, and no epoch or run of a "
+            "known length is there to compare; give both sides a loop that ends"
         )
-    if "script" in ours and not ours["script"]["trains"]:
-        found.append("the check compares the output of each step's last module, and nothing after")
-    return found
+    return None
+
+
+def cautions(baseline: Mapping[str, Any]) -> list[str]:
+    """Return what limits a comparison of two scripts."""
+    if "script" in baseline and not baseline["script"]["trains"]:
+        return ["the check compares the output of each step's last module, and nothing after"]
+    return []

@@ -2,8 +2,9 @@
 
 `command` and `revisions` run in the calling process. In a worker, `running` starts the script,
 `hooks` reports its calls to torch, `rhythm` learns from them what a step is, and `steps` pauses it
-after each one. `ending` stops it after its loop. `scratch` keeps its writes away from the user's
-files, and `guard` has the kernel refuse all other writes and the network.
+after each one. `statements` has its loops report to `reporter`, so that `course` can tell epochs
+and chores from steps, and `exploring` can skip to them. `scratch` keeps its writes away from the
+user's files, and `guard` has the kernel refuse all other writes and the network.
 """
 
 from stepbench.scripts.command import Script, from_command_line, script

@@ -12,7 +12,7 @@ from stepbench import host, masking, places
 from stepbench.errors import InputError, MeasurementError, StepbenchError, choose
 from stepbench.jobs import remote
 from stepbench.processes import machine, parallel
-from stepbench.processes.packing import Start, pack
+from stepbench.processes.packing import FirstRun, Start, pack
 from stepbench.processes.worker import Worker, start_server
 from stepbench.scripts import connections, revisions, trackers
 from stepbench.scripts.guard import caches, policy
@@ -48,6 +48,7 @@ class Launch:
     checkout: revisions.Checkout | None
     worker_start: Start
     rhythm: Rhythm | None = None  # Several ranks find it as they start.
+    first_run: FirstRun | None = None
 
     def _run(self) -> "Run":
         from stepbench.scripts.running import Run
@@ -59,7 +60,7 @@ class Launch:
         """Build the step. `params` are among the `words` already."""
         return self._run().build(self.mode, self.rhythm)
 
-    def discover(self) -> tuple[Rhythm, dict[str, str], list[str]]:
+    def discover(self) -> tuple[Rhythm, FirstRun, dict[str, str], list[str]]:
         return self._run().discover(self.mode)
 
 
@@ -107,7 +108,7 @@ class Script:
         script, variables = os.path.normpath(os.path.join(cwd, words[0])), self.variables
         checkout = self.revision and revisions.check_out(self.revision, script)
         if checkout:
-            variables = {name: checkout.moved(value) for name, value in variables.items()}
+            variables = checkout.variables(os.environ) | variables | checkout.variables(variables)
             words, cwd = tuple(map(checkout.moved, words)), checkout.moved(cwd)
             needed = cwd if words[0] == "-m" else os.path.join(cwd, words[0])
             if not os.path.exists(needed):
@@ -124,15 +125,16 @@ class Script:
         payload.start = start
         try:
             with Worker(payload) as worker:
-                rhythm, early, modules = worker.call(remote.case.value, payload, timeout=timeout)
+                found = worker.call(remote.case.value, payload, timeout=timeout)
         except MeasurementError as error:
             if error.status == "timeout":
                 error.reason = f"the script had not reached its third step, and was {error.reason}"
             raise
+        rhythm, first_run, early, modules = found
         if len(modules) < MIN_HEAVY_MODULES or not policy.can_confine():
             modules, early = [], {n: v for n, v in early.items() if n.startswith(host.TUNING)}
         start = self._start(cwd, variables | early, modules)
-        return replace(launch, rhythm=rhythm, worker_start=start)
+        return replace(launch, rhythm=rhythm, first_run=first_run, worker_start=start)
 
     def __call__(self, **params: Any) -> NoReturn:
         raise StepbenchError(

@@ -22,6 +22,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from stepbench.scripts import imports, passes
+from stepbench.scripts.course import Course
 from stepbench.timing import phases
 from stepbench.timing.phases import OTHER
 
@@ -64,6 +66,7 @@ class _State:
         self.optimizers = 0  # how many the script has made
         self.scale: Tensor | None = None  # by which a GradScaler has just multiplied the loss
         self.batches = self.rows = 0  # that DataLoaders have drawn
+        self.course: Course | None = None  # One process that knows its steps has it.
         self.transfers: dict[str, Any] = {}  # what `Tensor` itself had, before their wrappers
 
 
@@ -211,6 +214,7 @@ def _wrap_optimizers() -> None:
 def _wrap_loaders() -> None:
     next_index: Function = _BaseDataLoaderIter._next_index
     reset: Function = _BaseDataLoaderIter._reset
+    next_batch: Function = _BaseDataLoaderIter.__next__
 
     def noting_size(self: Any) -> Any:
         indices = next_index(self)
@@ -221,12 +225,52 @@ def _wrap_loaders() -> None:
         return indices
 
     def start_again(self: Any, *args: Any, **options: Any) -> None:
-        vars(self).pop("batch_sizes", None)  # Persistent workers keep their iterator.
+        for name in ("batch_sizes", "this_pass"):  # Persistent workers keep their iterator.
+            vars(self).pop(name, None)
         reset(self, *args, **options)
 
+    def counting(self: Any) -> Any:
+        if state.course is None or state.thread != get_ident():
+            return next_batch(self)
+        if not (this := vars(self).get("this_pass")):
+            this = self.this_pass = passes.Pass(passes.length_of(self))
+        state.course.epochs.drawn[this] = None
+        if state.course.alert:
+            state.course.draw(this, self._num_workers, getattr(self, "_prefetch_factor", 0))
+        try:
+            if this.skipped and this.spent:
+                raise StopIteration
+            batch = next_batch(self)
+        except StopIteration:
+            this.over = True
+            raise
+        this.given += 1
+        return batch
+
     _replace(DataLoader, __iter__=_wrap(EPOCH, DataLoader.__iter__, 0, True))
-    fetch = _wrap(DATA, _BaseDataLoaderIter.__next__, 0, True)
+    fetch = _wrap(DATA, _skipped(counting), 0, True)
     _replace(_BaseDataLoaderIter, __next__=fetch, _next_index=noting_size, _reset=start_again)
+
+
+def as_saving(save: Function) -> Function:
+    """Wrap a function that writes a checkpoint, so that an epoch's end shows its time."""
+
+    @wraps(save)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        if not (state.course and state.course.alert and state.thread == get_ident()):
+            return save(*args, **options)
+        with state.course.alert.saving():
+            return save(*args, **options)
+
+    return wrapper
+
+
+def _wrap_saving() -> None:
+    def wrap_safetensors(module: Any) -> None:
+        module.serialize_file = as_saving(module.serialize_file)
+
+    torch.save = torch.serialization.save = as_saving(torch.save)
+    imports.after("safetensors.torch", wrap_safetensors)
 
 
 def _wrap_phases() -> None:
@@ -291,6 +335,7 @@ def install(listener: Listener) -> None:
     _wrap_modules()
     _wrap_optimizers()
     _wrap_loaders()
+    _wrap_saving()
     _wrap_phases()
     for name in ("backward", "grad"):
         followed = _wrap(BACKWARD, getattr(torch.autograd, name), 0, True, nests=True)

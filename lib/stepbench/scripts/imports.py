@@ -40,9 +40,10 @@ def after(name: str, change: Callable[[ModuleType], None]) -> None:
 
     def adjust(spec: ModuleSpec) -> ModuleSpec:
         loader: Any = spec.loader
+        plain = getattr(loader, "exec_module", None)  # It may make another change.
 
         def run(module: ModuleType) -> None:
-            type(loader).exec_module(loader, module)
+            plain(module)  # type: ignore[misc]
             change(module)
 
         if spec.has_location:

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +38,16 @@ class Checkout(NamedTuple):
             if f"{spelling}/".startswith(f"{root}/"):
                 return flag + equals + self.folder + spelling.removeprefix(root)
         return word
+
+    def variables(self, given: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables that lead into the working tree, as they lead into this revision."""
+
+        def moved(word: str) -> str:
+            new = self.moved(word)  # An untracked file is only linked, and keeps its own path.
+            return word if os.path.realpath(new) == os.path.realpath(word) else new
+
+        new = {name: os.pathsep.join(map(moved, v.split(os.pathsep))) for name, v in given.items()}
+        return {name: value for name, value in new.items() if value != given[name]}
 
 
 def _git(folder: Path | str, *words: str, **variables: str) -> str:

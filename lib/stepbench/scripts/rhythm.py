@@ -6,14 +6,15 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
+from stepbench import inputs
 from stepbench.errors import Ended
-from stepbench.scripts.ending import Loop, Stack, loop_in
+from stepbench.scripts.statements import Loop, Stack, loops_in
 
 STEPS = 3  # that must have been seen
 # An optimizer that has not stepped after this many backward passes is not the one that updates.
 MAX_ACCUMULATION, MAX_IDLE_PASSES = 65, 2048
 QUIET_S = 10.0  # A script that does not train for this long, and has no optimizer, never will.
-ANY, LOADER = -2, -3  # in place of the number of an optimizer or a module
+ANY, LOADER, REQUEST = -2, -3, -4  # in place of the number of an optimizer or a module
 
 
 class Event(NamedTuple):
@@ -37,11 +38,28 @@ class Rhythm(NamedTuple):
     samples: int | None  # what shows the samples in a step: LOADER, or a module's input
     words: str
     batches: int = 1  # that a training step takes from DataLoaders
-    loop: Loop | None = None  # the statement that holds all its steps
+    loops: tuple[Loop, ...] = ()  # the statements that hold its steps, the outermost first
+    total: int | None = None  # its steps, if it has been seen to end
 
     @property
     def trains(self) -> bool:
         return self.closer != "forward"
+
+    @property
+    def by_call(self) -> bool:
+        """Whether a step is only a call of a model, and no batch or request."""
+        return not self.trains and self.key >= -1
+
+    @property
+    def request_level(self) -> int | None:
+        """The place among the loops of the user's `for` around a loop that generates, if any."""
+        *outer, inner = self.loops or [None]
+        if inner and self.by_call and (inner.kind != "for" or not inputs.is_users(inner.file)):
+            levels = [
+                level for level, loop in enumerate(outer) if loop and inputs.is_users(loop.file)
+            ]
+            return max(levels, default=None)
+        return None
 
     def _closing(self, events: Sequence[Event]) -> list[Event]:
         closing = _of(events, "data" if self.key == LOADER else self.closer)
@@ -50,11 +68,11 @@ class Rhythm(NamedTuple):
     def steps_in(self, events: Sequence[Event]) -> int:
         return len(self._closing(events)) // self.every
 
-    def with_loop(self, events: Sequence[Event]) -> "Rhythm":
-        """Add the loop. The first steps may be a warm-up before it, and the last may follow it."""
+    def with_loops(self, events: Sequence[Event]) -> "Rhythm":
+        """Add the loops. The first steps may be a warm-up before them, and the last may follow."""
         own = [event for event in self._closing(events) if event.point >= self.start]
         inside = own[Ended.MIN_STEPS * self.every :] or own[: STEPS + 1][-1:]
-        return self._replace(loop=loop_in(inside[0].stack) if own else None)
+        return self._replace(loops=loops_in(inside[0].stack) if own else ())
 
 
 def _of(events: Sequence[Event], kind: str) -> list[Event]:

@@ -9,26 +9,30 @@ import os
 import runpy
 import signal
 import sys
+import time
 from collections.abc import Callable
 from statistics import fmean
-from threading import get_ident
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from greenlet import greenlet
+from torch._dynamo.utils import counters
 
 from stepbench import text
-from stepbench.errors import Ended, StepbenchError
-from stepbench.processes.packing import SCRATCH
-from stepbench.schema import ScriptFields
-from stepbench.scripts import connections, ending, hooks, imports, scratch, trackers
+from stepbench.errors import Ended, Skipping, StepbenchError
+from stepbench.processes.packing import SCRATCH, FirstRun
+from stepbench.schema import CourseFields, ScriptFields
+from stepbench.scripts import connections, frameworks, hooks, imports, scratch, statements, trackers
+from stepbench.scripts.course import Course
+from stepbench.scripts.exploring import Explorer
 from stepbench.scripts.guard import refusals
 from stepbench.scripts.guard.policy import Policy
+from stepbench.scripts.reporter import Reporter
 from stepbench.scripts.revisions import Checkout
 from stepbench.scripts.rhythm import LOADER, Rhythm
 from stepbench.scripts.steps import Learner, Stepper
-from stepbench.timing import phases
-from stepbench.timing.clock import Loop, Step
+from stepbench.timing import memory, phases
+from stepbench.timing.clock import Clock, Loop, Step
 
 MAX_LISTED_FILES = 20
 
@@ -85,7 +89,8 @@ class Run:
             raise StepbenchError("a script needs a confined process of its own")
         self.words, self.cwd, self.checkout, self.policy = words, cwd, checkout, policy
         self.inner, self.over, self.scratch = greenlet(self._main), False, os.environ[SCRATCH]
-        self.loop: Callable[[], ending.Loop | None] = lambda: None  # as far as it is known
+        self.beat: Callable[[], Rhythm | None] = lambda: None  # as far as it is known
+        self.framework: str | None = None
         self.refused_after_loop = 0  # Such a connection takes no time from a step.
         os.environ.update(variables)
         os.chdir(cwd)
@@ -150,16 +155,12 @@ class Run:
     def _failed_to_upload(self, error: Exception) -> bool:
         """Whether the script was refused the network after its loop, where it had to go on."""
         refused = (refusals.read(self.scratch, k) for k in (refusals.CONNECTION, refusals.LOOKUP))
-        loop = self.loop() if any(refused) else None
-        return loop is not None and not loop.raised(error)
+        beat = self.beat() if any(refused) else None
+        return bool(beat and beat.loops and not beat.loops[0].raised(error))
 
-    def _left_loop(self) -> None:
-        """Stop the script, unless that loop was so short that it may have been a warm-up."""
-        stepper = hooks.state.listener
-        long = isinstance(stepper, Stepper) and stepper.steps >= Ended.MIN_STEPS
-        if long and hooks.state.thread == get_ident():
-            self.over = True
-            self.inner.parent.switch(None)
+    def _leave(self) -> None:
+        self.over = True
+        self.inner.parent.switch(None)
 
     def _explain(self, error: Exception) -> None:
         """Add the remedy to an error that the script would not have had on its own."""
@@ -179,6 +180,8 @@ class Run:
         return None if self.over else self.inner.switch()
 
     def pause(self, *handed: Any) -> None:
+        if (course := hooks.state.course) and not course.steps:
+            self.framework = frameworks.follow(course)
         for _ in hooks.state.marked:  # A phase of the script's goes on in the next step.
             phases.mark(None)
         self.inner.parent.switch(handed)
@@ -191,13 +194,14 @@ class Run:
         self.inner.parent.throw(error)
         raise error
 
-    def discover(self, mode: str | None) -> tuple[Rhythm, dict[str, str], list[str]]:
-        """Run the script's first steps. Return its rhythm, and what `imports.Log` has noted."""
+    def discover(self, mode: str | None) -> tuple[Rhythm, FirstRun, dict[str, str], list[str]]:
+        """Run the script's first steps. Return what they show, and what `imports.Log` has noted."""
+        peak, began = memory.Peak(), time.monotonic()
         learner = Learner(mode, self.pause)
         hooks.install(learner)
         log = imports.Log([self.cwd, *scratch.folders()])
         learner.at_new_place = log.leave_to_script
-        self.loop = lambda: getattr(learner.look(over=True), "loop", None)
+        self.beat = lambda: learner.look(over=True)
         (found,) = self.resume() or [learner.look(over=True)]
         if not found:
             raise _no_rhythm(learner)
@@ -205,7 +209,14 @@ class Run:
         while self.policy.network and found.steps_in(learner.events) <= Ended.MIN_STEPS:
             if not self.resume():
                 break
-        return found.with_loop(learner.events), log.early, log.installed()
+        found = found.with_loops(learner.events)
+        if self.over and found.by_call:
+            found = found._replace(total=found.steps_in(learner.events))
+        needs, room = peak.footprint()
+        first = FirstRun(
+            build_s=(learner.began or time.monotonic()) - began, needs=needs, room=room
+        )
+        return found, first, log.early, log.installed()
 
     def build(self, mode: str | None, beat: Rhythm | None) -> Step:
         """Run the script up to its first step. Without a `beat`, learn it from earlier steps."""
@@ -215,16 +226,19 @@ class Run:
                 found, self.pause, self.stop, learner.names, at_once=True
             )
 
-        if beat and beat.loop:
-            ending.stop_after(beat.loop, self._left_loop)
         learner = Learner(mode, go_on)
-        hooks.install(Stepper(beat, self.pause, self.stop) if beat else learner)
+        if beat:
+            known, course = Stepper(beat, self.pause, self.stop), Course(beat)
+            course.go_offline = self.go_offline if self.policy.network else None
+            statements.report_to(Reporter(course, known, self._leave), beat.loops)
+            hooks.state.course = course
+        hooks.install(known if beat else learner)
         started, stepper = self.resume(), hooks.state.listener
         if not isinstance(stepper, Stepper):
             raise _no_rhythm(learner)
         if not started:
             raise Ended("the script", None)
-        self.loop = lambda: stepper.beat.loop
+        self.beat = lambda: stepper.beat
         return ScriptStep(self, stepper, 0 if beat else stepper.beat.steps_in(learner.events) + 1)
 
     def about(self, beat: Rhythm) -> ScriptFields:
@@ -239,6 +253,10 @@ class Run:
         return {
             "step": beat.words,
             "trains": beat.trains,
+            "by_call": beat.by_call,
+            "generates": beat.request_level is not None,
+            "compiled": counters["stats"]["unique_graphs"] > 0,
+            "framework": self.framework,
             "samples_from": None if beat.samples is None else source,
             "redirected": [shown(path) for path in changed[:MAX_LISTED_FILES]],
             "redirected_count": len(changed),
@@ -267,17 +285,33 @@ class ScriptStep(Loop):
     """Calling it runs one more of the script's steps, and returns that step's result."""
 
     def __init__(self, run: Run, stepper: Stepper, steps_before: int) -> None:
-        self._run, self._stepper, self.steps_before = run, stepper, steps_before
+        self._run, self._stepper, self._steps_before = run, stepper, steps_before
         self.items: int | None = None  # the samples in the latest step; a timed step has none
         self._counted: list[int] = []  # those of every step that has them
+
+    @property
+    def steps_taken(self) -> int:
+        return self._steps_before + self._stepper.steps
+
+    @property
+    def was_ordinary(self) -> bool:
+        """Whether the latest step held no end of an epoch, and no other chore."""
+        return not (course := hooks.state.course) or course.latest_window < course.steps
 
     def __call__(self) -> Any:
         if phases.are_recorded() != hooks.state.marking:
             hooks.set_marking(phases.are_recorded())
         phases.entered.add(phases.OTHER)  # A script always has phases.
         self._stepper.bare = phases.are_left_out()
-        if not (handed := self._run.resume()):
-            raise Ended("the script", self._stepper.steps)
+        course = hooks.state.course
+        try:
+            if not (handed := self._run.resume()):
+                raise Ended("the script", self._stepper.steps)
+        except Exception as error:
+            vars(error)["stepbench_skipped"] = course and course.skipped
+            if course and not course.over:
+                course.end_step(last=True, holds_step=hooks.state.due)
+            raise
         result, self.items = handed
         if self.items is not None:
             self._counted.append(self.items)
@@ -288,6 +322,18 @@ class ScriptStep(Loop):
         stepper.ahead, stepper.stamp, stepper.ends = count - 1, read, ends
         self()
         ends.append(read())
+
+    def follow(self, clock: Clock, skipping: Skipping, sample_s: float) -> None:
+        if course := hooks.state.course:
+            course.clock, course.skipping, course.sample_s = clock, skipping, sample_s
+            clock.sift = course.sift
+
+    def explorer(self, step: Step) -> Explorer | None:
+        return Explorer(hooks.state.course, step) if hooks.state.course else None
+
+    def course(self, step: Step, seconds: float) -> CourseFields | None:
+        explorer = self.explorer(step)
+        return explorer.explore(seconds) if explorer else None
 
     def go_offline(self) -> bool:
         return self._run.go_offline()

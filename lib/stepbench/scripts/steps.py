@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data.dataloader import _DatasetKind
 
 from stepbench.errors import Ended, StepbenchError
-from stepbench.scripts import ending, rhythm
+from stepbench.scripts import rhythm, statements
 from stepbench.scripts.hooks import (
     BACKWARD,
     DATA,
@@ -26,7 +26,7 @@ from stepbench.scripts.hooks import (
     UPDATE,
     state,
 )
-from stepbench.scripts.rhythm import ANY, LOADER, Event, Rhythm
+from stepbench.scripts.rhythm import ANY, LOADER, REQUEST, Event, Rhythm
 
 MAX_UPDATES, MAX_BATCHES = 100, 512  # in one step
 
@@ -104,15 +104,15 @@ class Learner:
         self.modules: dict[int, tuple[str, int, bool]] = {}
         self.weights: list[Tensor] = []  # some of their values at the last backward pass
         self.at_new_place: Callable[[], None] = lambda: None
-        self._stacks: dict[ending.Stack, ending.Stack] = {}
+        self._stacks: dict[statements.Stack, statements.Stack] = {}
 
     def look(self, over: bool = False) -> Rhythm | None:
         seconds = time.monotonic() - self.began if self.began else 0.0
         found = rhythm.find(self.events, state.optimizers, self.mode, seconds, over)
-        return found and found.with_loop(self.events)
+        return found and found.with_loops(self.events)
 
     def _note(self, kind: str, *fields: Any, changed: bool = False) -> None:
-        if (stack := ending.stack_of(sys._getframe())) not in self._stacks:
+        if (stack := statements.stack_of(sys._getframe())) not in self._stacks:
             self._stacks[stack] = stack
             self.at_new_place()
         event = Event(kind, self.points, *fields)
@@ -186,6 +186,7 @@ class Stepper:
         self.points, self.started = 0, False
         self.steps = self.closers = self.updates = 0
         self.trained: set[int] = set()
+        self.frozen: set[int] = set()  # the modules that ordinary steps call without gradients
         self.result: Any = None
         self.samples = self.waiting = 0  # those that were used, and those that are only loaded
         self.repeating = False
@@ -214,12 +215,24 @@ class Stepper:
         self.loaded = deque(own[count:], MAX_BATCHES)
         return sum(size for _, size in own[:count])
 
+    def _note_evaluation(self, module: Any) -> None:
+        if state.course and self.trains and not torch.is_grad_enabled():
+            key = self.names.of(module)
+            if not state.course.alert:
+                self.frozen |= {key} - self.trained
+            elif key not in self.frozen and not getattr(module, "training", False):
+                state.course.alert.note_call()
+
     def next_step(self) -> None:
+        course, listened = state.course, self.closing
+        if course and self.started:
+            course.end_step()
+            listened = self.closing | {FORWARD} if course.alert else listened
         if self.ahead:
             self.ends.append(self.stamp())
             self.ahead -= 1
             self.steps += 1
-            self.updates, state.due, state.heard = 0, False, self.closing
+            self.updates, state.due, state.heard = 0, False, listened
             return
         counted = not self.bare and self.beat.samples is not None
         if (
@@ -234,11 +247,13 @@ class Stepper:
         self.started, state.due, self.result, self.samples, self.updates = True, False, None, 0, 0
         state.scale = None if self.bare else state.scale
         self.pause(*finished)
-        state.heard = self.closing if self.bare else EVERY_KIND
+        state.heard = listened if self.bare else EVERY_KIND
         simple = self.beat.key == ANY and self.closing == {UPDATE} and not self.at_once
         state.any_update_closes = self.bare and simple
 
     def reach(self, kind: str, thing: Any) -> None:
+        if self.beat.key == REQUEST:  # Its loop tells when one begins.
+            return
         if not self.started and not self.at_once:
             self.points += 1
             if self.points >= self.beat.start or (kind == BACKWARD and self.trains):
@@ -252,6 +267,8 @@ class Stepper:
         return kind == FORWARD and self.names.of(thing) == self.beat.key
 
     def begin(self, kind: str, thing: Any, args: Any, options: Any) -> bool:
+        if kind == FORWARD:
+            self._note_evaluation(thing)
         if self.bare:
             if kind == BACKWARD and self.trains and _is_loss(options):
                 self._close(BACKWARD)
@@ -292,6 +309,8 @@ class Stepper:
     def end(self, kind: str, thing: Any, result: Any, free: bool) -> None:
         if kind == self.beat.closer and not free and FORWARD not in self.closing:
             self.closing |= {FORWARD}  # It is inside a module's call, which the step must outlast.
+        if kind == FORWARD:
+            self._note_evaluation(thing)
         if kind == DATA and not self.bare:
             size = _batch_size(thing, result)
             if self.beat.samples == LOADER and size and self.trains:

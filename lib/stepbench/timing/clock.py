@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from stepbench.errors import Skipping
+from stepbench.schema import CourseFields
 from stepbench.timing import phases
 
 Step = Callable[[], Any]
@@ -50,6 +52,14 @@ class Loop(ABC):
     def samples(self) -> tuple[list[int], bool]:
         """Return the samples of the steps that counted them, and whether they stand for all."""
 
+    @abstractmethod
+    def follow(self, clock: "Clock", skipping: Skipping, sample_s: float) -> None:
+        """Have the clock leave out the ends of epochs, and time evaluations for `sample_s` only."""
+
+    @abstractmethod
+    def course(self, step: Step, seconds: float) -> CourseFields | None:
+        """Skip to the ends of epochs by calling `step`, and return what they take."""
+
 
 class Sample(NamedTuple):
     seconds: float
@@ -68,6 +78,8 @@ class Clock:
         self.devices = find_devices()
         self.result: Any = None  # what the latest step returned
         self.finished = 0  # how many steps have run to their end
+        # A `Loop` may replace the samples of the latest steps, if they held more than a step.
+        self.sift: Callable[[list[Sample]], list[Sample]] = list
 
     @property
     def stalls(self) -> bool:
@@ -85,7 +97,7 @@ class Clock:
     def total(self, step: Step) -> float:
         """Seconds for one step, with nothing marked but its ends."""
         with phases.left_out():
-            return self._time(step)
+            return self.sift([Sample(self._time(step), {})])[0].seconds
 
     def _time(self, step: Step) -> float:
         self.result = None
@@ -111,7 +123,7 @@ class Clock:
             self.devices = self.find_devices()
             return result
 
-        return self._time(step_and_look)
+        return self.sift([Sample(self._time(step_and_look), {})])[0].seconds
 
     def sample(self, step: Step, max_stalls: float = math.inf) -> Sample:
         """Seconds for one step and for each of its phases.
@@ -125,7 +137,7 @@ class Clock:
             seconds = self._time(step)
         if self.stalls and len(marks) > max_stalls:
             marks.clear()
-        return Sample(seconds, phases.split(marks, between, seconds))
+        return self.sift([Sample(seconds, phases.split(marks, between, seconds))])[0]
 
     def flow(self, step: Step, count: int, marked: bool = False) -> list[Sample]:
         """Run `count` steps as a plain loop does, with the host free to run ahead of a device.
@@ -138,7 +150,7 @@ class Clock:
         stretches = (
             min(MAX_QUEUED_STEPS, count - start) for start in range(0, count, MAX_QUEUED_STEPS)
         )
-        return [sample for size in stretches for sample in self._stretch(step, size, marked)]
+        return [each for size in stretches for each in self.sift(self._stretch(step, size, marked))]
 
     def lead_in(self, step_s: float) -> int:
         """Return how many steps refill the caches, and a device's queue, after other work."""

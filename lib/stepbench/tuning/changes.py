@@ -142,5 +142,13 @@ def autocast_of(recipe: Sequence[Change]) -> str | None:
     return next((change.autocast for change in recipe if change.autocast), None)
 
 
-def loader_options(recipe: Sequence[Change]) -> dict[str, int]:
-    return dict(change.loader for change in recipe if change.loader)
+def loader_options(recipe: Sequence[Change]) -> dict[str, int | None]:
+    """Return the arguments for a DataLoader. Without workers, it refuses those that need some."""
+    options: dict[str, int | None] = dict(change.loader for change in recipe if change.loader)
+    if options.get("num_workers") == 0:
+        options |= {"persistent_workers": False, "prefetch_factor": None}
+    return options
+
+
+def workers(recipe: Sequence[Change], found: Facts) -> int | None:
+    return loader_options(recipe).get("num_workers", found["loader"]["workers"])

@@ -1,7 +1,7 @@
 """Writing a recipe as the lines that make it permanent in the user's code."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stepbench.tuning import changes
@@ -16,38 +16,64 @@ class Site(NamedTuple):
     direct: bool  # False if the line calls a library, which then does it
 
 
+# The changes that Hugging Face's Trainer makes itself, if it is given these arguments.
+TRAINING_ARGUMENTS: dict[str, dict[str, object]] = {
+    "fused-optimizer": {"optim": "adamw_torch_fused"},
+    "amp-bf16": {"bf16": True},
+    "compile": {"torch_compile": True},
+    "cuda-graphs": {"torch_compile": True, "torch_compile_mode": "reduce-overhead"},
+}
+
+
 def _at(site: Site | None, what: str, edit: str, code: str) -> str:
     """Write one edit as comments and code. `what` names the thing where its line is not known."""
     if site is None:
         return f"# For {what}, {edit}\n{code}"
-    through = "" if site.direct else f"A library makes or calls {what} here, so "
-    sentence = through + edit
+    sentence = edit if site.direct else f"a library calls {what} under this line. There, {edit}"
     return f"# {site.place}: {site.code}\n#   {sentence[0].upper()}{sentence[1:]}\n{code}"
+
+
+def _arguments(site: Site | None, what: str, options: Mapping[str, object]) -> str:
+    given = ", ".join(f"{name}={value!r}" for name, value in options.items())
+    direct = site and site._replace(direct=True)
+    how = "" if site and site.direct else ", or the call that makes it,"
+    return _at(
+        direct, what, f"give {what}{how} these arguments, in place of any by their names:", given
+    )
 
 
 def _added(change: Change, site: Site | None) -> str:
     """Return an edit that adds code, with the user's own variable for `model` or `optimizer`."""
     subject = change.subject
-    found = re.match(r"([\w.]+)\s*(?::[^=]+)?=[^=]", site.code) if site and site.direct else None
+    found = re.match(r"([\w.]+)\s*(?::[^=]+)?=[^=]", site.code) if site else None
+    if subject == "optimizer" and site and not (found and site.direct):
+        return _arguments(site, "the optimizer", {"fused": True, "foreach": None})
     edit = "once it is on its device, add:" if subject == "model" else "after it, add:"
     if site and not found:
-        edit = f"before training, do this to the {subject} that it makes, under your name for it:"
+        edit = "give the model a name, such as `model`, and once it is on its device, add:"
     code = re.sub(rf"\b{subject}\b", found[1] if found else subject, change.code)
-    return _at(site, f"the {subject}", edit, code)
+    return _at(site and site._replace(direct=True), f"the {subject}", edit, code)
 
 
-def _for_loader(options: dict[str, int], site: Site | None) -> str:
-    target, prefix = "it", ""
-    if site and not site.direct and ".train(" in site.code:  # Hugging Face's Trainer
-        target, prefix = "TrainingArguments", "dataloader_"
-    given = ", ".join(f"{prefix}{name}={value}" for name, value in options.items())
-    return _at(site, "the DataLoader", f"give {target} these arguments:", given)
+def _for_trainer(recipe: Sequence[Change], found: Facts) -> list[str]:
+    options: dict[str, object] = {
+        f"dataloader_{n}": v for n, v in changes.loader_options(recipe).items()
+    }
+    for change in recipe:
+        options |= TRAINING_ARGUMENTS.get(change.name, {})
+    if "bf16" in options and found["kind"] == "cpu":
+        options["use_cpu"] = True
+    rest = [c for c in recipe if not c.loader and c.name not in TRAINING_ARGUMENTS]
+    edit = _arguments(found["sites"]["arguments"][-1], "TrainingArguments", options)
+    return ([edit] if options else []) + _for_workload(rest, found)
 
 
 def _for_workload(recipe: Sequence[Change], found: Facts) -> list[str]:
     sites, parts = {name: list(dict.fromkeys(each)) for name, each in found["sites"].items()}, []
     if options := changes.loader_options(recipe):
-        parts += [_for_loader(options, site) for site in sites["loader"]]
+        # A library such as accelerate copies the user's loader, with its arguments.
+        own = [site for site in sites["loader"] if site and site.direct] or sites["loader"]
+        parts += [_arguments(site, "the DataLoader", options) for site in own]
     for change in recipe:
         if change.autocast:
             code = f'with torch.autocast("{found["kind"]}", torch.bfloat16):'
@@ -86,4 +112,5 @@ def written(recipe: Sequence[Change], found: Facts) -> str:
     """Return lines to paste for a model, or a workload's edits with their lines where known."""
     if found["mode"]:
         return "\n\n".join(_for_model(recipe, found["mode"], found["kind"]))
-    return "\n\n".join(_for_workload(recipe, found))
+    edits = _for_trainer if found["sites"].get("arguments") else _for_workload
+    return "\n\n".join(edits(recipe, found))

@@ -47,11 +47,12 @@ class Tuning:
     def _summary(self) -> list[str]:
         if not (self.kept and self.comparison):
             return ["No change was confirmed to be faster. Keep your settings."]
-        step, side = self.comparison.step, self.comparison.details["sides"]["defaults"]
+        step, side = self.comparison.whole, self.comparison.details["sides"]["defaults"]
         memory = self.comparison.memory
+        each = "an epoch" if self.comparison.unit == "epoch" else f"a {self.comparison.unit}"
         lines = [
             f"{text.gain(self.speedup)} (95% interval {text.span(self.comparison.interval)}): from "
-            f"{text.seconds(step.baseline)} to {text.seconds(step.candidate)} a step on "
+            f"{text.seconds(step.baseline)} to {text.seconds(step.candidate)} {each} on "
             f"{side['device_name']}, confirmed over {self.comparison.reach} of a new comparison.",
             f"Check: {self.check}.",
             *(f"Caution: {note}." for note in self.comparison.cautions),

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, IterableDataset
 
 from stepbench.checking.inventory import Inventory
-from stepbench.processes.packing import Start
+from stepbench.processes.packing import FirstRun, Start
 from stepbench.timing.clock import Step
 from stepbench.tuning import changes
 from stepbench.tuning.changes import Change
@@ -55,7 +55,7 @@ def _in_bfloat16(forward: Callable[..., Any], kind: str, *args: Any, **options: 
     return tree_map_only(Tensor, lambda t: t.float() if t.dtype == torch.bfloat16 else t, output)
 
 
-def _set_loaders(options: Mapping[str, int]) -> None:
+def _set_loaders(options: Mapping[str, int | None]) -> None:
     plain = DataLoader._get_iterator
 
     def changed(self: DataLoader[Any]) -> Any:
@@ -89,6 +89,10 @@ class Changed:
     @property
     def worker_start(self) -> Start | None:
         return getattr(self.build, "worker_start", None)
+
+    @property
+    def first_run(self) -> FirstRun | None:
+        return getattr(self.build, "first_run", None)
 
     def __call__(self) -> Step:
         if options := changes.loader_options(self.recipe):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -25,7 +26,7 @@ from stepbench.processes.packing import pack, prepared
 from stepbench.processes.worker import Args, Result, Worker, start_server
 from stepbench.progress import progress_bar
 from stepbench.results.comparison import THRESHOLD, Comparison
-from stepbench.results.estimates import round_times
+from stepbench.results.estimates import round_times, whole_times
 from stepbench.schema import Check
 from stepbench.timing import loops
 from stepbench.tuning import changes, edits, outside, surveying
@@ -120,12 +121,13 @@ class Bench:
         while True:
             began = time.monotonic()
             timing.take(ROUND_S)
-            times = round_times(timing.fields(), ("before", "after")) if timing.evidence else []
+            times = whole_times(timing.fields(), ("before", "after")) if timing.evidence else []
             so_far = self.times[key] = earlier + times
             late = 2 * time.monotonic() - began > until
             if times and (settled(so_far) or late or len(times) >= MAX_ROUNDS):
                 break
-        self.even, before = timing.even, times[-1][0]
+        self.even, steps = timing.even, round_times(timing.fields(), ("before", "after"))
+        before, after = (fmean(each) for each in zip(*steps, strict=True))
         gain = sum(a for a, _ in so_far) / sum(b for _, b in so_far)
         words = f"{text.gain(gain)} in screening"
         if not promising(so_far):
@@ -135,7 +137,7 @@ class Bench:
             self.checks[key] = self.checker.examine("after", payloads["after"])["check"]
         if not (check := self.checks[key])["same"]:
             return Screened(False, f"its results were not shown to agree: {check['words']}")
-        self.step_s = before / gain
+        self.step_s = after
         if change.compiles:  # against the recipe without any compiling
             self.eager_s = self.eager_s if any(kept.compiles for kept in recipe) else before
             saved = max(1e-9, self.eager_s - self.step_s)
@@ -148,6 +150,7 @@ class Bench:
         seconds = min(comparing.SECONDS, max(0.5, (self.left() - self.confirming_s()) / 3))
         tuned = {"tuned": self.build(recipe)}
         found = compare(self.build([]), tuned, seconds, baseline_name="defaults", progress=progress)
+        found["tuned"].option_form = None
         return found["tuned"]
 
 
@@ -164,14 +167,17 @@ def _doubt(result: Comparison) -> str | None:
 class _Search:
     """The recipe so far, and the changes that more rounds may still add to it or take from it."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench, self.recipe = bench, list[Change]()
+    def __init__(self, bench: Bench, found: changes.Facts) -> None:
+        self.bench, self.found, self.recipe = bench, found, list[Change]()
         self.reasons: dict[str, str] = {}
         self.undecided: list[Change] = []
 
     def visit(self, change: Change, seconds: float) -> None:
         """Screen a change against the recipe without it."""
         without = [kept for kept in self.recipe if kept != change]
+        if change.name.startswith("prefetch") and not changes.workers(without, self.found):
+            self.reasons[change.name], self.recipe = "not tried, as it needs workers", without
+            return
         try:
             kept, words, decided = self.bench.screen(without, change, seconds)
         except MeasurementError as error:
@@ -205,7 +211,7 @@ class _Search:
 
 def search(bench: Bench, offered: Sequence[Change], found: changes.Facts, progress: bool) -> Tuning:
     """Screen each change, go back to the undecided ones while time is left, and confirm."""
-    state = _Search(bench)
+    state = _Search(bench, found)
     state.go_through(offered, False, progress)
     for _ in range(MAX_VISITS - 1):
         if state.undecided and bench.spare() > 0:

@@ -21,6 +21,7 @@ from stepbench import host, inputs, masking
 from stepbench.checking.inventory import Inventory
 from stepbench.jobs import built
 from stepbench.profiling import recorder
+from stepbench.scripts import imports
 from stepbench.timing import devices
 from stepbench.timing.clock import Clock, Sample, Step
 from stepbench.tuning import changes, outside
@@ -28,22 +29,30 @@ from stepbench.tuning.edits import Site
 
 MIN_WAIT = 0.02  # A loop that waits for less of its time cannot gain from another loader.
 WATCHED_STEPS = 4  # after the first
+ARGUMENTS = 0  # stands for a Trainer's arguments, among the ids of what was made
 
 
 def _site(own: object = None) -> Site | None:
-    """Find the user's innermost line, outside the constructors of `own`."""
+    """Find the user's innermost line, outside the constructors of `own`.
+
+    A model that a line only returns is followed to the line that gives it a name.
+    """
     frame: Any = sys._getframe(2)
-    direct = True
+    direct, found = True, None
     while frame:
         file = frame.f_code.co_filename
         constructing = own is not None and frame.f_locals.get("self") is own
         if not (constructing or file.startswith(("<", inputs.PACKAGE))):
             if inputs.is_users(file):
                 code = masking.code(getline(file, frame.f_lineno).strip())
-                return Site(f"{os.path.relpath(file)}:{frame.f_lineno}", code, direct)
-            direct &= f"{os.sep}torch" in file
+                found = Site(f"{os.path.relpath(file)}:{frame.f_lineno}", code, direct)
+                if not (isinstance(own, nn.Module) and code.startswith("return ")):
+                    break
+            elif found:
+                break
+            direct &= inputs.is_users(file) or f"{os.sep}torch{os.sep}" in file
         frame = frame.f_back
-    return None
+    return found
 
 
 def _note_constructors() -> tuple[dict[int, Site | None], list[DataLoader[Any]]]:
@@ -55,15 +64,22 @@ def _note_constructors() -> tuple[dict[int, Site | None], list[DataLoader[Any]]]
         @wraps(plain)
         def construct(self: Any, *args: Any, **options: Any) -> None:
             made[id(self)] = _site(self)
+            if hasattr(self, "dataloader_num_workers"):
+                made[ARGUMENTS] = made[id(self)]
             if isinstance(self, DataLoader):
                 loaders.append(self)
             plain(self, *args, **options)
 
         return construct
 
+    def note_arguments(module: Any) -> None:
+        kind = module.TrainingArguments
+        kind.__post_init__ = noting(kind.__post_init__)
+
     kinds: tuple[Any, ...] = nn.Module, Optimizer, DataLoader
     for kind in kinds:
         kind.__init__ = noting(kind.__init__)
+    imports.after("transformers.training_args", note_arguments)
     return made, loaders
 
 
@@ -164,6 +180,9 @@ def survey(payload: bytes, mode: str | None) -> changes.Facts:
     # The caller may have made a workload's loader. Workers would repeat an iterable's samples.
     loaders = [e for e in loaders or found.loaders if not isinstance(e.dataset, IterableDataset)]
     fusable = [] if mode == "fwd-bwd" else outside.fusable(found)
+    by_trainer = hasattr(step, "script") and step.script().get("framework") == "Trainer"
+    if by_trainer:  # It has an argument for no other fused optimizer.
+        fusable = [each for each in fusable if type(each) is torch.optim.AdamW]
     known = facts_of(list(called), torch.device(ran["device"]))
     return known | {
         "mode": mode,
@@ -174,6 +193,7 @@ def survey(payload: bytes, mode: str | None) -> changes.Facts:
         "models": list(map(outside.identity, called)),
         "sites": {
             "model": [made.get(id(getattr(m, "_orig_mod", m))) for m in called],
+            "arguments": [made.get(ARGUMENTS)] if by_trainer else [],
             "call": list(called.values()),
             "optimizer": [made.get(id(optimizer)) for optimizer in fusable],
             "loader": [made.get(id(loader)) for loader in loaders],
