@@ -181,6 +181,18 @@ LOOPS = {
                         save()
                 if (i + 1) % 1000 == 0:
                     spend(10**6)"""),
+    "chores in helpers": (600, """
+        class Callback:
+            def on_step(self):
+                if updates%300 == 0:
+                    evaluate()
+            def on_epoch(self, epoch):
+                if (epoch + 1) % 3 == 0:
+                    save()
+        for epoch in range(6):
+            for x in train:
+                update(x), Callback().on_step()
+            Callback().on_epoch(epoch)"""),
     "workers": (600, """
         train, held = (loader(n, num_workers=2, persistent_workers=True) for n in (600, 400))
         for epoch in range(2):
@@ -202,6 +214,39 @@ LOOPS = {
             update()
             if step % 500 == 0:
                 evaluate([X] * 100), save()"""),
+    "a break at an index": (300, """
+        for epoch in range(3):
+            for i, x in enumerate(train):
+                if i == 300:
+                    break
+                update(x)
+            evaluate()"""),
+    "a break by a counter": (200, """
+        for epoch in range(3):
+            seen = 0
+            for x in train:
+                update(x)
+                seen += len(x)
+                if X is not None and seen >= 400:
+                    break
+            evaluate()"""),
+    "a limit of the run's steps": (600, """
+        def fit():
+            while True:
+                for x in train:
+                    update(x)
+                    if updates > 1499:
+                        return
+        fit()"""),
+    "a limit within the first epoch": (None, """
+        for epoch in range(3):
+            for x in train:
+                update(x)
+                if 250 <= updates:
+                    break
+            if updates >= 250:
+                break"""),
+    "a while loop": (None, "while updates < 700:\n    update()"),
     "a run within its first epoch": (None, "for _, x in zip(range(200), train):\n    update(x)"),
 }  # fmt: skip
 
@@ -240,7 +285,7 @@ WITHOUT = {
     "left early": ("""
         for epoch in range(9):
             for i, x in enumerate(train):
-                if i >= 300:
+                if i / len(train) >= 0.5:
                     break
                 update(x)""", "before the end", True),
     "two loops": ("""

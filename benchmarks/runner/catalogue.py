@@ -14,6 +14,7 @@ from stepbench import InputError, MeasurementError, StepbenchError, Unsupported
 MODULES = (
     *("working", "mistakes", "agreeing", "against_cuaev", "language", "verdicts", "harness"),
     *("repeating", "uneven", "forces", "equations", "others", "workers", "tuning", "unmodified"),
+    "whole_runs",
     *("diagnosis", "predicting"),
 )
 # The most important come first. Those that time nothing stand together, the longest at the front,

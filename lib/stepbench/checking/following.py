@@ -17,6 +17,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from stepbench.checking import settings
 from stepbench.checking.inventory import Inventory
 from stepbench.checking.later import History, Reach
+from stepbench.checking.recording import capturing
 from stepbench.errors import Ended
 from stepbench.jobs import round_runner
 from stepbench.processes import child
@@ -46,7 +47,7 @@ class Follower:
             self._flags_at = None
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or capturing()):
             self._note_flags()
             for group in optimizer.param_groups:
                 for name, value in settings.read(optimizer, group).items():

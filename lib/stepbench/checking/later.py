@@ -90,7 +90,9 @@ def _compared(ours: History, theirs: History) -> list[tuple[int, int]]:
 
 
 def _values(values: set[Any]) -> Any:
-    ordered = tuple(sorted(values, key=lambda value: (type(value) is not float, value or 0)))
+    ordered = tuple(
+        sorted(values, key=lambda value: (value, "") if type(value) is float else (0, repr(value)))
+    )
     return ordered[0] if len(ordered) == 1 else ordered
 
 

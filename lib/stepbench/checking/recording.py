@@ -85,7 +85,7 @@ def _test_gradient(like: Tensor, seed: int, step: int, size: float) -> Tensor:
     return tile.repeat(math.ceil(like.numel() / len(tile)))[: like.numel()].view(like.shape)
 
 
-def _capturing() -> bool:
+def capturing() -> bool:
     """Whether a CUDA graph is being recorded, which reading a tensor would break."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
@@ -204,7 +204,7 @@ class Recorder:
         self.spent += time.perf_counter() - began
 
     def _on_gradient(self, follower: _Follower, gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or _capturing():
+        if gradient is None or capturing():
             return None
         with self._off_the_clock():
             scale = self.found.scalers[0].get_scale() if self.found.scalers else 1.0
@@ -228,7 +228,7 @@ class Recorder:
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():  # Then only updates are compared.
             return
-        if _capturing():
+        if capturing():
             self.captured |= {id(group): dict(group) for group in optimizer.param_groups}
             return
         with self._off_the_clock():

@@ -257,7 +257,7 @@ def advice(case: CaseFields, findings: Sequence[Finding]) -> list[str]:
     }
     if span.remedy("optimizer") != REMEDIES["optimizer"]:
         remedies["optimizer"] = span.remedy("optimizer")
-    if lines and not slowest:
+    if not slowest and (lines or case.get("script", {}).get("framework")):
         del remedies["other"]
     for finding in findings:
         remedies.pop("transfer" if finding.kind == "copies" else finding.kind, None)

@@ -118,6 +118,8 @@ def token_rates(case: CaseFields) -> dict[str, float]:
 def derived(case: CaseFields) -> dict[str, Any]:
     """Compute efficiency, energy and similar figures, where the ranks and sensors provide them."""
     found: dict[str, Any] = token_rates(case)
+    if epoch := epochs.time_of(case, "epoch_steps"):
+        found["epoch_s"] = epoch.value
     if paired := paired_speedup(case):
         found |= zip(PAIRED, paired, strict=True)
     if "ranks" in case:

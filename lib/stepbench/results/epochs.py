@@ -52,6 +52,8 @@ def whole_steps(count: float) -> int:
 
 def _span(found: Estimate) -> str:
     value, low, high = text.durations(*found)
+    if found.high > 4 * found.low:
+        return f"very roughly {value}, from steps that were too uneven for an interval"
     return f"{value} ({low.split()[0]} to {high.split()[0]})"
 
 

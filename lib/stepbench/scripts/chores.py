@@ -28,7 +28,7 @@ class Chore:
     latest: tuple[int, int] = (0, 0)  # the step in which it was last read, and its value there
     stride: int = 1  # by which it rises from one reading to the next
     restarts: bool = False  # with each epoch
-    stands_still: bool = False
+    is_no_counter: bool = False
     pace: Pace = field(default_factory=Pace)
 
     def read(self, step: int, counter: int, undisturbed: bool) -> None:
@@ -36,10 +36,12 @@ class Chore:
         then, before = self.latest
         if self.first is None:
             self.first = counter
+        elif self.at_end and step == then:  # It counts an evaluation's batches, and no epochs.
+            self.is_no_counter = True
         elif counter < before:
             self.restarts = True
         elif step > then:
-            self.stands_still = counter == self.first
+            self.is_no_counter = counter == self.first and not self.restarts
         if undisturbed and not (self.restarts or self.at_end):
             self.stride = counter - before if then and counter > before else self.stride
             if step > then:
@@ -49,9 +51,9 @@ class Chore:
     def period(self, epoch_steps: float | None) -> float:
         """Return the steps from one time to the next, or 0 if it is not timed apart from them."""
         if self.at_end:
-            return 0 if self.stands_still else self.every * (epoch_steps or 0)
+            return 0 if self.is_no_counter else self.every * (epoch_steps or 0)
         steps = math.lcm(int(self.every), self.stride) / (self.pace.rate or 1)
-        return 0 if self.stands_still or steps <= self.least else steps
+        return 0 if self.is_no_counter or steps <= self.least else steps
 
     def frequency(self, epoch_steps: float | None, run_steps: float | None) -> float:
         """Return how often it comes, a step. A run or an epoch may end before it is due."""

@@ -5,10 +5,12 @@ repeats or goes over a DataLoader. Otherwise it is a pass over the DataLoader th
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from stepbench import inputs
-from stepbench.scripts.passes import Pace, Pass
+from stepbench.scripts.passes import Limit, Pace, Pass
 from stepbench.scripts.statements import Loop
 
 MIN_STEPS = 10  # The end of a shorter epoch counts as a part of its steps.
@@ -31,6 +33,7 @@ class Epochs:
         current: The pass of the current epoch, if there are epochs.
         ends: How many epochs have ended.
         skipped_steps: The most that were skipped in one epoch.
+        limits: The tests of counters that end a loop, by their places.
         lost: Why the passes turned out to be no epochs.
     """
 
@@ -42,6 +45,8 @@ class Epochs:
         self.current: Pass | None = None
         self.ends = self.skipped_steps = 0
         self.lost: str | None = None
+        self.limits: dict[tuple[Any, ...], Limit] = defaultdict(Limit)
+        self._cap: Limit | None = None  # the one that ends an epoch before its data does
         self.level = 0  # that of the innermost loop that holds many steps
         self._by_level = False
         self._items: int | None = None  # in an epoch
@@ -79,7 +84,7 @@ class Epochs:
     def can_skip(self) -> bool:
         """A library's own loop may count its batches, and then miss an early end of its loader."""
         users = not self.loops or inputs.is_users(self.loops[self.level].file)
-        whole = self.current and self.current.length == self._items
+        whole = self._cap or (self.current and self.current.length == self._items)
         return self.apart and bool(whole and (self._by_level or self.own or users))
 
     def _choose(self) -> None:
@@ -119,6 +124,10 @@ class Epochs:
         known = [each for each in passes if each and each.length]
         return known if len(known) == len(passes) else None
 
+    def _all_turns(self) -> float:
+        outer = self._outer()
+        return math.prod(each.length or 0 for each in outer) if outer else math.inf
+
     def _turns_taken(self) -> int:
         """Return how many turns the innermost of those loops has finished."""
         taken = 0
@@ -133,7 +142,9 @@ class Epochs:
         if ended.skipped and ended.given < (self._items or 0) and not self.own:
             self.current, self.lost = None, LEFT_EARLY
             return
-        if not ended.skipped:
+        if self._cap and not (following or self._cap.restarts) and turns < self._all_turns():
+            self._cap, self._items = None, ended.length  # It has ended the whole run.
+        elif not (ended.skipped or self._cap):
             self._items = ended.given
         # A loop over ("train", "test") takes two turns for one epoch.
         self._turns_an_epoch = self._turns_an_epoch or turns - self._turns
@@ -176,6 +187,21 @@ class Epochs:
             self._pace.note(step, self._earlier + self.current.given)
         self.drawn.clear()
 
+    def is_cut_by(self, place: tuple[Any, ...], done: int, to_go: int) -> bool:
+        """Note a limit's reading. Return whether it is due now, counting the skipped steps."""
+        limit, current, rate = self.limits[place], self.current, self._pace.rate
+        limit.read(done, to_go, undisturbed=not self.skipped_steps)
+        if not (current and rate and limit.steps):
+            return False
+        if not self.ends and limit.steps * rate < (current.length or 0):
+            self._cap, self._items = limit, round(limit.steps * rate)
+        elif limit is self._cap and done > self._began + 1 and not limit.restarts:
+            self._cap, self._items = None, current.length  # It is the whole run's.
+        if limit is not self._cap or current.over:
+            return False
+        current.over = not to_go or bool(current.skipped and self.steps_left(done) <= 0)
+        return current.over
+
     def steps_left(self, step: int) -> int:
         """Return how many steps of the current epoch are still to come."""
         assert self.current and self.steps and self._pace.rate
@@ -195,7 +221,19 @@ class Epochs:
         return math.prod(each.length or 0 for each in outer) / self._turns_an_epoch
 
     def run_steps(self) -> float | None:
-        """Return the steps of the whole loop, if the lengths of its passes tell."""
+        """Return the steps of the whole loop, if its limits or the lengths of its passes tell."""
+        limits = (e.steps for e in self.limits.values() if not (e.restarts or e is self._cap))
+        return min(filter(None, (*limits, self._steps_of_passes())), default=None)
+
+    def open_exit(self) -> tuple[str, int] | None:
+        """Return a line of the user's that may leave a loop, at a step that is not known."""
+        known = {place[:2] for place, limit in self.limits.items() if limit.steps}
+        lines = ((loop.file, line) for loop in self.loops for line in loop.exits)
+        return next(
+            (each for each in lines if inputs.is_users(each[0]) and each not in known), None
+        )
+
+    def _steps_of_passes(self) -> float | None:
         loop, outer = self.levels.get(self.level), self._outer()
         if self.steps and self.level:
             epochs = self.epochs_in(0)

@@ -170,13 +170,13 @@ class Explorer:
         # A window may take less than its ordinary steps, by chance or with a small last batch.
         parts = beside.clip(0) * max(0, beside.sum()) / (beside.clip(0).sum() or 1)
         errors = [each[-1].error_s / period for (_, period), each in used.items() if period]
-        exits = ((loop.file, loop.exit) for loop in course.beat.loops if inputs.is_users(loop.file))
+        exit = course.epochs.open_exit()
         return {
             "epoch_steps": None if no_epoch else course.epochs.steps,
             "no_epoch": no_epoch,
             "missed": "; ".join(missed) or None,
             "run_steps": self._run_steps(),
-            "exit": next((inputs.name_of((file, line)) for file, line in exits if line), None),
+            "exit": inputs.name_of(exit) if exit else None,
             "beside": dict(zip(PARTS, parts.tolist(), strict=True)),
             "beside_error": math.hypot(*errors),
             "chores": [

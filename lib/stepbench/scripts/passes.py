@@ -1,5 +1,6 @@
 """A pass over a DataLoader or a `for` loop's items: its length, and skipping within it."""
 
+import math
 import operator
 import warnings
 from collections import deque
@@ -50,6 +51,29 @@ class Pace:
             if step > then:
                 self.rate = (count - before) / (step - then)
         self._seen = count
+
+
+class Limit:
+    """A test of a counter that ends a loop, such as `step >= max_steps`.
+
+    Attributes:
+        steps: After how many steps it will do so, once the counter has been seen to move.
+        restarts: Whether the counter has been seen to start again.
+    """
+
+    def __init__(self) -> None:
+        self.steps: int | None = None
+        self.restarts = False
+        self._pace, self._left = Pace(), math.inf
+
+    def read(self, done: int, left: int, undisturbed: bool) -> None:
+        """Note that the counter has that much `left` to go, after `done` steps."""
+        self.restarts |= left > self._left
+        if undisturbed and not self.restarts and left < self._left:
+            self._pace.note(done, -left)
+            if self._pace.rate:
+                self.steps = done + math.ceil(left / self._pace.rate - 1e-9)
+        self._left = left
 
 
 def _sources(thing: Any) -> list[Any]:

@@ -1,8 +1,11 @@
 """What a script's loop statements call, once `statements` has changed them."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
 from typing import Any
+
+from torch.compiler import is_dynamo_compiling
 
 from stepbench import inputs
 from stepbench.errors import Ended
@@ -60,15 +63,31 @@ class Reporter:
                 self.stepper.next_step()
             yield item
 
+    def compares(self, place: tuple[str, int, int, str, bool], left: Any, right: Any) -> Any:
+        """Return the comparison that `place` names, after which the loop may be left."""
+        *_, name, leaves_if = place
+        answer = getattr(operator, name)(left, right)
+        if not (type(left) is type(right) is int and state.thread == get_ident()):
+            return answer
+        # The counter must come to the other value, or one further if equal values do not leave.
+        further = getattr(operator, name)(0, 0) != leaves_if
+        to_go = 0 if answer == leaves_if else abs(right - left) + further
+        done = self.course.steps + state.due
+        return leaves_if if self.course.epochs.is_cut_by(place, done, to_go) else answer
+
     def divides(self, place: tuple[str, int, int], counter: Any, every: Any, remainder: Any) -> Any:
         """Return `counter % every == remainder`, unless the course brings that forward."""
-        whole = type(counter) is type(every) is type(remainder) is int and 0 <= remainder < every
-        if not whole or state.thread != get_ident():
+        if is_dynamo_compiling() or state.inside or state.thread != get_ident():
+            return counter % every == remainder
+        if not (type(counter) is type(every) is type(remainder) is int and 0 <= remainder < every):
             return counter % every == remainder
         epochs = self.course.epochs
 
         def describe() -> Chore:
-            at_end = epochs.apart and bool(epochs.current and epochs.current.over)
+            over = (
+                epochs.own().spent if epochs.own else bool(epochs.current and epochs.current.over)
+            )
+            at_end = epochs.apart and over
             return Chore(inputs.name_of(place[:2]), every, at_end, remainder)
 
         return self.course.is_due((place, every), counter, describe)

@@ -1,10 +1,12 @@
 """The loop statements around a script's steps: finding them, and having them report to us.
 
-Tracing their lines would slow every step, so their files are compiled with three changes:
+Tracing their lines would slow every step, so their files are compiled with these changes:
 
     with reporter:  # the outermost loop, to stop the script after it
         for batch in reporter.over(0, loader):  # each `for`, to count and to skip its items
             if reporter.divides(place, n, 500, 0):  # in place of `n % 500 == 0`
+                ...
+            if reporter.compares(place, n, 9000):  # in place of `n >= 9000`, before a `break`
 
 This needs no torch.
 """
@@ -13,6 +15,7 @@ import ast
 import builtins
 import inspect
 import linecache
+import re
 import runpy
 import sys
 import sysconfig
@@ -27,6 +30,9 @@ from stepbench import inputs
 NAME = "__stepbench_loop__"
 SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda
 LOOPS = ast.For, ast.While
+# A test outside the loops is followed if its counter has such a name, as in a callback.
+COUNTER = re.compile(r"(step|iter|epoch|update|batch)[^%\n\"]* % ", re.IGNORECASE)
+COMPARISONS = {ast.Eq: "eq", ast.Gt: "gt", ast.GtE: "ge", ast.Lt: "lt", ast.LtE: "le"}
 
 Stack = tuple[tuple[str, int], ...]  # each frame's file and line, the innermost first
 
@@ -36,7 +42,7 @@ class Loop(NamedTuple):
     first: int  # its lines
     last: int
     kind: str = "comprehension"  # or "while", "count" as in `for _ in range(n)`, or "for"
-    exit: int | None = None  # the line of a `break` or a `return` in it
+    exits: tuple[int, ...] = ()  # the lines of each `break` and `return` in it
 
     def raised(self, error: BaseException) -> bool:
         """Whether the error came from within this loop."""
@@ -79,13 +85,15 @@ def _describe(file: str, node: ast.For | ast.While) -> Loop:
         calls = (each for each in ast.walk(node.iter) if isinstance(each, ast.Call))
         counts = any(ast.unparse(c.func).endswith("range") and len(c.args) < 3 for c in calls)
         kind = "count" if counts else "for"
-    return Loop(file, node.lineno, node.end_lineno or 0, kind, next(_exits(node), None))
+    return Loop(file, node.lineno, node.end_lineno or 0, kind, tuple(_exits(node)))
 
 
 def loops_in(stack: Stack) -> tuple[Loop, ...]:
     """Return each `for` and `while` on this stack, outermost first, or else one comprehension."""
     found, others = [], []
     for file, line in reversed(stack):
+        if file == f"{inputs.PACKAGE}scripts/hooks.py":  # What follows may be compiled.
+            break
         statements = _statements_at(file, line)
         found += [_describe(file, node) for node in statements if isinstance(node, LOOPS)]
         for node in statements[-1:]:
@@ -119,6 +127,18 @@ class _Remainders(ast.NodeTransformer):
         return ast.copy_location(new, node)
 
 
+def _limited(test: ast.expr, file: str, line: int, leaves_if: bool) -> ast.expr:
+    """Replace a comparison that alone decides whether the loop is left, at this line."""
+    if isinstance(test, ast.BoolOp):
+        decides = isinstance(test.op, ast.Or) == leaves_if
+        for at in range(0 if decides else len(test.values) - 1, len(test.values)):
+            test.values[at] = _limited(test.values[at], file, line, leaves_if)
+    elif isinstance(test, ast.Compare) and len(test.ops) == 1 and type(test.ops[0]) in COMPARISONS:
+        label = file, line, test.col_offset, COMPARISONS[type(test.ops[0])], leaves_if
+        return ast.copy_location(_report("compares", label, test.left, *test.comparators), test)
+    return test
+
+
 class _Reporting(ast.NodeTransformer):
     """Makes the changes in one file. `loops` are those of all files."""
 
@@ -126,6 +146,7 @@ class _Reporting(ast.NodeTransformer):
         self.file = file
         self.levels = {loop[1:3]: n for n, loop in enumerate(loops) if loop.file == file}
         self.within = False  # whether the node runs as a part of the outermost loop
+        self.in_helper = False  # or in another function, outside that function's own loops
 
     def _holds_inner_loop(self, node: ast.AST) -> bool:
         first, last = getattr(node, "lineno", 0), getattr(node, "end_lineno", 0)
@@ -137,19 +158,27 @@ class _Reporting(ast.NodeTransformer):
         return ast.copy_location(block, place)
 
     def visit(self, node: ast.AST) -> Any:
-        level, outer = None, self.within
+        level, outer = None, (self.within, self.in_helper)
         if isinstance(node, ast.stmt):
             level = self.levels.get((node.lineno, node.end_lineno or 0))
         if isinstance(node, (*SCOPES, *LOOPS)):
             self.within = level is not None or self._holds_inner_loop(node)
+            self.in_helper = isinstance(node, ast.FunctionDef) and node.name != "forward"
+        elif isinstance(node, ast.If) and self.in_helper and not self.within:
+            if inputs.is_users(self.file) and COUNTER.search(ast.unparse(node.test)):
+                node.test = _Remainders((self.file, node.lineno)).visit(node.test)
         elif isinstance(node, ast.If) and self.within and inputs.is_users(self.file):
             node.test = _Remainders((self.file, node.lineno)).visit(node.test)
+            if isinstance(last := node.body[-1], ast.Break | ast.Return):
+                node.test = _limited(node.test, self.file, last.lineno, True)
+        if isinstance(node, ast.While) and level is not None and inputs.is_users(self.file):
+            node.test = _limited(node.test, self.file, node.lineno, False)
         if isinstance(node, ast.For) and level is not None:
             node.iter = ast.copy_location(_report("over", level, node.iter), node.iter)
         if level is not None:  # A statement on the same lines is a part of this one.
             del self.levels[node.lineno, node.end_lineno]  # type: ignore[attr-defined]
         self.generic_visit(node)
-        self.within = outer
+        self.within, self.in_helper = outer
         if level != 0 or not isinstance(node, ast.stmt):
             return node
         if isinstance(node, LOOPS) and node.orelse:
@@ -164,9 +193,16 @@ def _inner(code: CodeType) -> Iterator[CodeType]:
             yield from _inner(each)
 
 
+def _is_changed(file: str, loops: Sequence[Loop]) -> bool:
+    if any(loop.file == file for loop in loops):
+        return True
+    lines = linecache.getlines(file) if inputs.is_users(file) else ()
+    return any("if " in line and COUNTER.search(line.replace("%", " % ")) for line in lines)
+
+
 def _compiled(source: str | bytes, file: str, loops: Sequence[Loop], mode: str = "exec") -> Any:
     tree: Any = source
-    if any(loop.file == file for loop in loops):
+    if _is_changed(file, loops):
         tree = ast.fix_missing_locations(_Reporting(file, loops).visit(ast.parse(source, file)))
     return compile(tree, file, mode, dont_inherit=True)
 
@@ -194,7 +230,7 @@ def report_to(reporter: object, loops: Sequence[Loop]) -> None:
     plain = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, name: str) -> Any:
-        if any(loop.file == loader.path for loop in loops):
+        if _is_changed(loader.path, loops):
             return _compiled(loader.get_data(loader.path), loader.path, loops)
         return plain(loader, name)
 
