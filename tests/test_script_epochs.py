@@ -193,6 +193,52 @@ LOOPS = {
             for x in train:
                 update(x), Callback().on_step()
             Callback().on_epoch(epoch)"""),
+    "chores with further conditions": (300, """
+        for epoch in range(3):
+            for i, x in enumerate(train):
+                model.train()(x).sum().backward()
+                if synced := i % 2:
+                    optimizer.step()
+                    updates += 1
+                if updates % 150 == 0 and synced:
+                    save()
+                is_due = i > 0 and i % 400 == 0
+                if is_due:
+                    evaluate()
+                if updates % 100 == 0 and X is None:
+                    spend(10**6)
+                if (7 + 70 * (i % 3)) % 64 == 0:
+                    spend(10**6)"""),
+    "an inner while": (500, """
+        def one_epoch():
+            at = 0
+            while at < 1000:
+                update()
+                at += 2
+        for epoch in range(3):
+            one_epoch(), evaluate()"""),
+    "an evaluation with a limit": (600, """
+        def validate(limit=None):
+            for i, x in enumerate(held):
+                if limit is not None and i >= limit:
+                    break
+                evaluate([x])
+        for epoch in range(3):
+            for x in train:
+                update(x)
+            validate(50), validate()
+            evaluate(x for _, x in zip(range(30), held))"""),
+    "a slice of an evaluation": (600, """
+        for epoch in range(3):
+            for x in train:
+                update(x)
+            first = itertools.islice(held, 50)
+            evaluate(first)"""),
+    "a metric of each prediction": (600, """
+        for epoch in range(4):
+            for x in train:
+                update(x)
+            spend(100 + 9 * len(evaluate()))"""),
     "workers": (600, """
         train, held = (loader(n, num_workers=2, persistent_workers=True) for n in (600, 400))
         for epoch in range(2):
@@ -267,6 +313,15 @@ def test_an_epochs_parts_are_told_apart_and_what_was_skipped_is_counted(tmp_path
     assert found["step_s"] == pytest.approx(0.01)
     assert 590 < found["skipped_steps"] < 600 and 380 < found["skipped_batches"] < 400
     assert found["script"]["redirected"] == ["last.pt"] and not (tmp_path / "last.pt").exists()
+
+
+def test_an_evaluation_is_cut_short_if_its_limit_is_off(tmp_path):
+    assert estimate(script_of(tmp_path, LOOPS["an evaluation with a limit"][1]))["skipped_batches"]
+
+
+def test_a_line_that_tests_the_epochs_number_is_named(tmp_path):
+    loop = LOOPS["plain"][1].replace("evaluate(), save()", "if epoch + 1 > 2: evaluate()")
+    assert estimate(script_of(tmp_path, loop))["varies"] == f"train.py:{TOP.count(chr(10)) + 5}"
 
 
 def test_what_only_the_first_end_costs_is_left_out(tmp_path):
@@ -344,6 +399,8 @@ ACCELERATE = """
 FRAMEWORKS = {
     "Lightning": (LIGHTNING, "", 120),
     "Lightning, accumulating": (LIGHTNING, "accumulate_grad_batches=2, limit_train_batches=90", 45),
+    "Lightning, validating a part": (LIGHTNING, "limit_val_batches=0.5", 120),
+    "Lightning, not validating": (LIGHTNING, "limit_val_batches=0", 120),
     "Lightning, validating often": (LIGHTNING, "val_check_interval=0.25", 120),
     "Lightning, validating seldom": (LIGHTNING, "check_val_every_n_epoch=2", 120),
     "Lightning, by step": (LIGHTNING, "callbacks=ModelCheckpoint(every_n_train_steps=80)", 120),
@@ -365,7 +422,8 @@ def test_a_frameworks_run_takes_what_a_real_one_does(name, tmp_path):
     top = FRAMEWORK.replace("batches=held", "batches")
     found = estimate(script_of(tmp_path, code.format(arguments), top), 8)
     assert (found["epoch_steps"], found["missed"]) == (steps, None)
-    assert found["taken"] < 60 and min(found["beside"]["evaluation"], found["beside"]["saving"]) > 0
+    assert found["taken"] < 60 and found["beside"]["saving"] > 0
+    assert (found["beside"]["evaluation"] > 0) == ("not validating" not in name)
     assert found["run_s"] == pytest.approx(real_run_s(tmp_path), rel=0.002)
 
 

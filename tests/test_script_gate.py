@@ -18,7 +18,7 @@ from stepbench.results.gate import Outcome
 
 COURSE = {"epoch_steps": None, "no_epoch": None, "missed": None, "run_steps": None, "exit": None}
 COURSE |= {"beside": {"evaluation": 0, "saving": 0, "other": 0}, "beside_error": 0, "chores": []}
-COURSE |= {"skipped_steps": 0, "skipped_batches": 0}
+COURSE |= {"skipped_steps": 0, "skipped_batches": 0, "varies": None}
 SCRIPT = {"step": "an update", "trains": True, "redirected_count": 0, "trackers": [], "enforced": 1}
 
 
@@ -69,6 +69,7 @@ CASES = {
     "twice the batch": (
         {"ours": EPOCH, "theirs": {"epoch_steps": 50, "step_s": 0.018}} | UNCHECKED, 0, ""
     ),
+    "half the data": ({"ours": EPOCH, "theirs": {"epoch_steps": 50}}, 3, "50 steps in place"),
     "more steps": ({"ours": {"run_steps": 100}, "theirs": {"run_steps": 150}}, 1, "run is 50%"),
     "a flat input": ({"ours": {"items": 8}, "theirs": {"items": 256, "step_s": 0.03}}, 1, "200%"),
     "other samples": ({"ours": {"items": 8}, "theirs": {"items": 4}} | UNCHECKED, 3, "8 and 4"),
@@ -139,8 +140,10 @@ def given(flag): return f"--{flag}" in sys.argv
 model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout(0.1))
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 numbers, updates = numpy.random.default_rng(), 0
-for epoch in range(10):
-    for x in DataLoader(torch.ones(10**5, 3), 2):
+for epoch in range(1000):
+    if given("decay-late"):
+        optimizer.param_groups[0]["lr"] = 0.01 * 0.1 ** (epoch // 900)
+    for x in DataLoader(torch.ones(10**6, 3), 2):
         updates += 1
         if given("decay-at-a-step") and updates == 150:
             optimizer.param_groups[0]["lr"] /= 10
@@ -149,7 +152,9 @@ for epoch in range(10):
         optimizer.step()
         if updates % 20_000 == 0:
             model.eval().train(not given("forget-in-a-chore"))
-    model.eval()
+    with torch.no_grad():
+        model.train(given("forget-eval"))(x)
+    assert not (given("crash-at-last") and epoch == 999), "a typo"
     assert not given("crash"), "the checkpoint's folder is missing"
     if given("decay-at-an-end") and epoch == 0:
         optimizer.param_groups[0]["lr"] /= 10
@@ -179,6 +184,9 @@ def ab(tmp_path, monkeypatch, capfd):
         ("--forget-in-a-chore", "after its periodic work, only the candidate"),
         ("--decay-at-a-step", "0.01 in the baseline and 0.001 in the candidate, at step 150"),
         ("--decay-at-an-end", "0.001 in the candidate, after the end of epoch 1"),
+        ("--forget-eval", "only the candidate evaluates in training mode"),
+        ("--crash-at-last", "a typo"),
+        ("--decay-late", "0.001 in the candidate, in the last epoch"),
         ("--crash", "the checkpoint's folder is missing"),
     ],
 )
@@ -191,8 +199,16 @@ def test_the_check_reaches_past_its_trace_and_across_an_epochs_end(flag, words, 
 def test_identical_code_is_the_same_as_far_as_the_result_says(ab):
     _, said = ab("--same")
     assert "The results are the same in the first 12 steps, and the learning rates up to" in said
-    assert "the training flags agree" in said and "Steps in the epoch: 50,000." in said
+    assert "the training flags agree" in said and "Steps in the epoch: 500,000." in said
     assert "\r" not in said and "spent" not in said
+
+
+@pytest.mark.slow
+def test_a_candidate_that_needs_every_step_gets_a_real_epoch_if_that_is_short(ab, tmp_path):
+    needs_all = '    assert not given("count") or updates == 400 * (epoch + 1)\n'
+    write(tmp_path, TRAIN.replace("10**6", "800") + needs_all)
+    status, said = ab("--count")
+    assert status == 0 and "Steps in the epoch: 400." in said and "results are the same" in said
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import stepbench as sb
 from checked import judge
 from followed import LOOP, confined, follow, write
 from stepbench.cli import main
-from stepbench.scripts import statements
+from stepbench.scripts import rewriting, statements
 
 pytestmark = [pytest.mark.slow, confined]
 TOP = "import ctypes, os, socket, subprocess, sys, threading, torch\n"
@@ -200,8 +200,8 @@ def test_the_loop_of_a_module_that_is_imported_already_ends_the_script_too(tmp_p
 
     happened = []
     reporter = MagicMock(over=lambda _, items: items, __exit__=lambda *_: happened.append("left"))
-    monkeypatch.setattr(fitting, statements.NAME, reporter, raising=False)
-    statements.change_imported(statements.loops_in(((fitting.__file__, 5),)))
+    monkeypatch.setattr(fitting, rewriting.NAME, reporter, raising=False)
+    rewriting.change_imported(statements.loops_in(((fitting.__file__, 5),)))
     fitting.Trainer().fit(lambda: None, happened.append)
     assert happened == ["left", "Trainer"]
 

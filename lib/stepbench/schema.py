@@ -155,6 +155,7 @@ class CourseFields(TypedDict):
     missed: str | None  # work that the script is known to do, and that could not be reached
     run_steps: Positive | None
     exit: str | None  # a line that may end the run or an epoch sooner
+    varies: str | None  # a line that tests the epoch's number
     beside: dict[str, Amount]  # the evaluation, saving and other work, as seconds a step
     beside_error: Amount  # half the interval of their sum
     chores: list[ChoreFields]

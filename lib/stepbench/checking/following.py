@@ -101,6 +101,24 @@ class Follower:
         explorer.cover(1, at_end=True)
         self._flags_at = "the work of its later epochs"
         self._go_to(self.count + 1)
+        self._visit_last_epoch(reach)
+
+    def _visit_last_epoch(self, reach: Reach) -> None:
+        """A schedule may part, or a script fail, only there. The sides need as many epochs."""
+        explorer, course, history = self.explorer, self.course, self.history
+        assert explorer and course
+        epochs = round(course.epochs.epochs_in(0) or 0)
+        if not (epochs and history.reach.ends) or (reach.steps and reach.epochs != epochs):
+            return
+        try:
+            explorer.go_to_last_epoch()
+            history.last_epoch = course.epochs.ends + 1
+            explorer.end_epoch(0), explorer.end_epoch(0)
+        except Exception:
+            if reach.steps:
+                raise
+        else:  # If the baseline does not bear it, no candidate has to.
+            history.reach.epochs = epochs
 
     def go_on(self, reach: Reach, seconds: float) -> None:
         history = self.history
@@ -116,6 +134,7 @@ class Follower:
         losses = self._losses if len(self._losses) == self.count else []
         real = (x for x in losses if isinstance(x, float) or not (x.is_meta or x.is_complex()))
         self.history.losses = list(map(float, real))
+        self.history.evaluation_modes = self.course.evaluation_modes if self.course else set()
         return self.history
 
 

@@ -1,5 +1,6 @@
 """Judging what two sides did after the traced steps. `following` notes it. This needs no torch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ class Reach:
     steps: int = 0  # with none skipped on purpose
     chores: int = 0  # the step by which a script's periodic work had been brought forward
     ends: int = 0  # of epochs, after that
+    epochs: int | None = None  # in its run, if it went on to the last of them
 
 
 @dataclass
@@ -30,7 +32,9 @@ class History:
     flags: dict[str, dict[tuple[str, str], bool]] = field(
         default_factory=dict
     )  # by what they follow
+    evaluation_modes: set[bool] = field(default_factory=set)  # the model's `training` flags there
     skipped_batches: int = 0
+    last_epoch: float = math.inf  # the count of ends at which it had skipped to that
     failure: str | None = None
 
 
@@ -58,6 +62,12 @@ def _other_results(ours: History, theirs: History, on_cpu: bool) -> tuple[bool |
 
 def _other_flags(ours: History, theirs: History) -> tuple[bool, str] | None:
     """Find a module that changes its `training` flag on one side only."""
+    if (modes := [ours.evaluation_modes, theirs.evaluation_modes]) in (
+        [{False}, {True}],
+        [{True}, {False}],
+    ):
+        side = "baseline" if True in modes[0] else "candidate"
+        return False, f"only the {side} evaluates in training mode; is model.eval() missing?"
     for moment in (each for each in ours.flags if each in theirs.flags):
         flipped = [
             [key for key, flag in side.flags[moment].items() if flag != first[key]]
@@ -101,6 +111,7 @@ def _other_settings(
 ) -> tuple[bool | None, str] | None:
     """Find a setting that was the same at the first update, and is not at a later one."""
     followed: list[str] | None = None
+    agreed = 0  # the last step at which they did
     for ends, step in _compared(ours, theirs):
         a, b = ours.settings[ends, step], theirs.settings[ends, step]
         names = [name for name in followed or a if name in a and name in b]
@@ -110,14 +121,16 @@ def _other_settings(
         elif name := next((each for each in apart if each in followed), None):
             skipped = step > min(ours.unskipped, theirs.unskipped)
             when = f"after the end of epoch {ends}" if ends and skipped else f"at step {step:,}"
+            when = "in the last epoch" if ends >= ours.last_epoch else when
             words = f"{name} is {settings.contrast(_values(a[name]), _values(b[name]))}, {when}"
-            identical = ours.losses[: step - 1] == theirs.losses[: step - 1] and ours.losses
+            identical = ours.losses[:agreed] == theirs.losses[:agreed] and ours.losses
             if ends < 2 or (identical and ours.skipped_batches == theirs.skipped_batches):
                 return False, words
             return (
                 None,
                 f"unchecked: later epochs, as {words}; a metric's rounding may explain that",
             )
+        agreed = step
     return None
 
 

@@ -37,6 +37,7 @@ MAX_BUDGETS = 1.8  # The whole comparison aims to end within this many budgets.
 SLOW_BUILD_S = 3.0  # Sides that take longer to build are built at the same time, if they fit.
 # Once building has taken this long, so few rounds do. Their interval is wider for it.
 BUILDING_S, FEW_ROUNDS = 60.0, 3
+REAL_EPOCH_S = 15.0
 SAMPLE_SHARE = 1 / 30  # of the budget, for timing the batches of a script's evaluation in a round
 
 Sides = Mapping[str, Side]
@@ -143,7 +144,7 @@ class Trial:
         self.short: list[Round] = []
         self.notes: list[str] = []
         self.skipping = dict.fromkeys(sides, Skipping())
-        self.building_s = 0.0
+        self.building_s = self._epoch_s = 0.0
         self.assume_even = False  # Then no pass is run.
         self.ends = False  # A side's loop is too short for anything but passes.
         self._workers: dict[str, Worker] = {}  # those of the round that is running
@@ -264,7 +265,8 @@ class Trial:
             else:
                 if error.skipped:
                     error.reason += (
-                        " (it crashed after a skip to its periodic work or its epoch's end)"
+                        " (it crashed after a skip to its epoch's end or its periodic work; if it "
+                        "needs every step, give both sides less data)"
                     )
                 elif error.status == "error" and not error.ended_after:
                     error.reason += f" (it crashed in round {number + 1}, having run in the check)"
@@ -287,13 +289,14 @@ class Trial:
     def _skips_less(self, error: MeasurementError) -> bool:
         """If a script may have failed for what was skipped, plan to skip less. Return whether so.
 
-        A candidate must bear the skipping of steps that the baseline has borne.
+        A candidate must bear the skipping of steps that the baseline has borne, unless an epoch is
+        short enough to be run in full.
         """
         if not (less := error.skipping_less()) or not error.side:
             return False
         if less.steps:
             self.skipping[error.side] = less
-        elif error.side == next(iter(self.sides)):
+        elif error.side == next(iter(self.sides)) or 0 < self._epoch_s < REAL_EPOCH_S:
             self.skipping = dict.fromkeys(self.sides, less)
             self.paired, self.short, self.plain = [], [], []
         return self.skipping[error.side] == less
@@ -374,7 +377,10 @@ class Trial:
         return {"bursts": bursts, **self._call(name, remote.round_runner.observe, device, period)}
 
     def _finish(self, name: str) -> SideRound:
-        return self._call(name, remote.round_runner.finish, steps=self.steps)
+        found = self._call(name, remote.round_runner.finish, steps=self.steps)
+        if "course" in found:
+            self._epoch_s = (found["course"]["epoch_steps"] or 0) * self.sides[name]["step_s"]
+        return found
 
     def _short_round(self, names: Sequence[str], seconds: float) -> Round:
         def burst(name: str) -> list[float]:

@@ -141,7 +141,7 @@ def observe(device: str, period: int | None) -> SideRound:
 def finish() -> SideRound:
     """Free the side. A script first goes to the ends of its epochs."""
     global _side
-    step, found = _side.step, SideRound()
+    step, found = _side.built.step, SideRound()
     if isinstance(step, Loop) and (course := step.course(step, 0)):
         found["course"] = course
     del _side

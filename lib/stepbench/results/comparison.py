@@ -165,6 +165,7 @@ class Comparison:
         }.get(self.verdict, f"{candidate} is {text.gain(self.speedup)} than {baseline} {scope}")
         if self._at_most:
             claim = f"{self._at_most} That holds {scope}"
+        claim = " ".join([claim, *self._other_lengths()])
         if not self.same_results:
             return f"{claim} The results are unchecked."
         check = self.details["sides"][candidate]["check"]
@@ -172,6 +173,25 @@ class Comparison:
         if until := check.get("rates_until"):
             how_far += f", and the learning rates up to step {until:,}"
         return f"{claim} The results are the same{how_far}."
+
+    def lengths(self, unit: str) -> tuple[int, int] | None:
+        """Return the steps in both sides' `epoch` or `run`, if they differ by more than one."""
+        counts = (estimates.steps_in(self.details, name, unit) or 0 for name in self.names)
+        ours, theirs = map(epochs.whole_steps, counts)
+        return (
+            (ours, theirs) if ours and theirs and abs(ours - theirs) > max(1, ours / 200) else None
+        )
+
+    def _other_lengths(self) -> list[str]:
+        found = (
+            (words, self.lengths(unit))
+            for unit, words in (("epoch", "An epoch"), ("run", "The whole run"))
+        )
+        return [
+            f"{words} has {both[1]:,} steps in place of {both[0]:,}."
+            for words, both in found
+            if both
+        ]
 
     @property
     def _at_most(self) -> str | None:
@@ -198,6 +218,11 @@ class Comparison:
         found = [note for side in self.names for note in details["sides"][side].get("notes", ())]
         found += details["notes"]
         found += scripts.cautions(details["sides"][self.names[0]])
+        found += [
+            f"only early epochs were timed, and {course['varies']} may make later ones differ"
+            for course in self._courses
+            if course["varies"]
+        ]
         if len(self._nan) == 2:
             found.append("both sides ended in NaN while being timed; lower the learning rate")
         first, last = self.steps or (1, loops.REACH)
@@ -237,7 +262,7 @@ class Comparison:
             if change.verdict is None:
                 return *values, "", "", ""
             word = change.verdict if self.same_results is not False else ""
-            word = "" if self.incomparable else word
+            word = "" if self.incomparable or (self._at_most and change is self.whole) else word
             if change is self.memory:
                 word = {"faster": "less", "slower": "more"}.get(word, word)
             return *values, text.ratio(change.ratio), text.span(change.interval), word

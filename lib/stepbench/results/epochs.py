@@ -71,11 +71,16 @@ def opening(case: CaseFields, step_s: float) -> list[str]:
             if count * seconds > MIN_SHARE * epoch.value
         ]
         found = [f"An epoch takes {_span(epoch)}: {', '.join(parts)}."]
-    if (steps := course["run_steps"]) and (run := time_of(case, "run_steps")):
+    if count and course["varies"]:
+        found[0] += f" That is an early one, and {course['varies']} may make later ones differ."
+    elif not (count or course["missed"]):
+        found = [f"There is no end of an epoch to reach, as {course['no_epoch']}."]
+    if (steps := course["run_steps"]) and steps != count and (run := time_of(case, "run_steps")):
         length = text.count(whole_steps(steps), "step")
         if count:
             length = f"{steps / count:,.4g} epoch{'s' * (abs(steps / count - 1) > 5e-4)}"
         unless = f", unless {course['exit']} ends it sooner" if course["exit"] else ""
+        unless += ", if all epochs are alike" if count and course["varies"] else ""
         found.append(f"The whole loop of {length} takes {_span(run)}{unless}.")
     return found
 

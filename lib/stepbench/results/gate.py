@@ -23,9 +23,12 @@ def _slowdowns(found: Comparison) -> tuple[float, float, float]:
 
 def _unshown(found: Comparison) -> str | None:
     """Return why the change cannot pass, whatever its time."""
-    if not found.same_results and found.names[1] not in found.details["unchecked"]:
-        remedy = "; if you have checked them yourself, give --no-check"
-        return f"the results were not shown to be the same ({found.check}){remedy}"
+    doubt = None if found.same_results else found.check
+    if lengths := found.lengths(found.unit):
+        doubt = doubt or f"the {found.unit} has {lengths[1]:,} steps in place of {lengths[0]:,}"
+    if doubt and found.names[1] not in found.details["unchecked"]:
+        remedy = "if that is as you intend, give --no-check"
+        return f"the results were not shown to be the same ({doubt}); {remedy}"
     return found.missed and f"the time leaves out {found.missed}"
 
 

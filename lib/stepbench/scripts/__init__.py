@@ -2,7 +2,7 @@
 
 `command` and `revisions` run in the calling process. In a worker, `running` starts the script,
 `hooks` reports its calls to torch, `rhythm` learns from them what a step is, and `steps` pauses it
-after each one. `statements` has its loops report to `reporter`, so that `course` can tell epochs
+after each one. `rewriting` has its loops report to `reporter`, so that `course` can tell epochs
 and chores from steps, and `exploring` can skip to them. `scratch` keeps its writes away from the
 user's files, and `guard` has the kernel refuse all other writes and the network.
 """

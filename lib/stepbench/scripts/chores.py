@@ -29,6 +29,9 @@ class Chore:
     stride: int = 1  # by which it rises from one reading to the next
     restarts: bool = False  # with each epoch
     is_no_counter: bool = False
+    falls: bool = False  # within an epoch, as a sequence's length does
+    begins: int | None = None  # the counter's value from which its other conditions hold
+    gap: int = 1  # the steps from one reading to the next
     pace: Pace = field(default_factory=Pace)
 
     def read(self, step: int, counter: int, undisturbed: bool) -> None:
@@ -45,15 +48,18 @@ class Chore:
         if undisturbed and not (self.restarts or self.at_end):
             self.stride = counter - before if then and counter > before else self.stride
             if step > then:
+                self.gap = step - then if then else 1
                 self.pace.note(step, counter)
         self.latest = step, counter
 
     def period(self, epoch_steps: float | None) -> float:
         """Return the steps from one time to the next, or 0 if it is not timed apart from them."""
+        if self.is_no_counter or self.falls:
+            return 0
         if self.at_end:
-            return 0 if self.is_no_counter else self.every * (epoch_steps or 0)
+            return self.every * (epoch_steps or 0)
         steps = math.lcm(int(self.every), self.stride) / (self.pace.rate or 1)
-        return 0 if self.is_no_counter or steps <= self.least else steps
+        return 0 if steps <= self.least else steps
 
     def frequency(self, epoch_steps: float | None, run_steps: float | None) -> float:
         """Return how often it comes, a step. A run or an epoch may end before it is due."""
@@ -62,7 +68,8 @@ class Chore:
         if not (period and span) or self.first is None:
             return period and 1 / period
         steps_a_count = (epoch_steps or 0) if self.at_end else 1 / (self.pace.rate or 1)
-        until_first = (self.remainder - self.first) % self.every * steps_a_count
+        begins = self.first if self.begins is None else self.begins
+        until_first = (begins - self.first + (self.remainder - begins) % self.every) * steps_a_count
         return max(0, math.ceil((span - until_first) / period - 1e-9)) / span
 
 
@@ -76,6 +83,8 @@ class Window:
     other_s: float = 0.0
     error_s: float = 0.0  # half the interval of that estimate
     skipped_batches: int = 0
+    run_batches: int = 0  # of an evaluation that was cut short
+    after_s: float = 0.0  # what followed that, where a metric may go over its predictions
     untimed: int = 0  # its steps whose time has not been added
 
 

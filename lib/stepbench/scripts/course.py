@@ -6,6 +6,7 @@ chores forward, and weighs each by how often it really comes.
 """
 
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
@@ -13,7 +14,7 @@ from typing import Any
 
 from stepbench import inputs
 from stepbench.errors import Skipping
-from stepbench.scripts import passes
+from stepbench.scripts import passes, statements
 from stepbench.scripts.chores import Chore, Window
 from stepbench.scripts.epochs import Epochs
 from stepbench.scripts.evaluations import Evaluations
@@ -38,6 +39,8 @@ class Course:
         go_offline: Takes the network away, while the script has it.
         alert: The record of the current step's evaluation and saving, if it may have any.
         forced: The chore that is being brought forward.
+        batches_of: Tells how many batches an evaluation takes from a loader of that length.
+        evaluation_modes: The `training` flags with which the trained modules were evaluated.
         ordinary: The times of the latest steps outside all windows.
     """
 
@@ -53,6 +56,10 @@ class Course:
         self.end = Chore("the end of an epoch", 1, at_end=True)
         self.chores: dict[object, Chore] = {None: self.end}
         self.forced: Chore | None = None
+        self.just_due: Chore | None = None
+        self.batches_of: Callable[[int | None], int | None] = lambda length: length
+        self.stretch = 1  # by which the sample of an evaluation is longer
+        self.evaluation_modes: set[bool] = set()
         self.window: Window | None = None
         self.windows: list[Window] = []
         self.ordinary: deque[float] = deque(maxlen=RECENT_STEPS)
@@ -93,18 +100,30 @@ class Course:
 
     def draw(self, this: Pass, workers: int, prefetch: int) -> None:
         """A DataLoader is asked for a batch, in a step that may hold an evaluation."""
+        if not self.alert:
+            return
+        if not this.given:
+            this.length = self.batches_of(this.length)
         may_cut = self.skipping.evaluation and not self.go_offline
         # A pass that gives no more batches than one step takes may be the next epoch's.
         lead = COLD_BATCHES + max(self.beat.batches, workers * prefetch if self.sample_s else 0)
-        if self.alert and self.alert.draw(this, workers, lead, self.sample_s if may_cut else None):
+        if may_cut and this.given == lead - 1:
+            this.may_be_cut = statements.takes_all(sys._getframe(), self.beat.loops)
+        if self.alert.draw(this, workers, lead, self.sample_s, self.stretch):
             self.note_skip(evaluation=True)
 
-    def is_due(self, key: object, counter: int, describe: Callable[[], Chore]) -> bool:
-        """Answer the test of a chore whose counter has this value."""
+    def is_due(
+        self, key: object, counter: int, describe: Callable[[], Chore], begun: bool = True
+    ) -> bool:
+        """Answer the test of a chore whose counter has this value. It may not have `begun` yet."""
         known = key in self.chores
         chore = self.chores[key] if known else self.chores.setdefault(key, describe())
         chore.read(self.steps + 1, counter, undisturbed=not (self.skipped and self.skipped.steps))
-        due = counter % chore.every == chore.remainder
+        if chore.restarts and not (self.epochs.ends or self.epochs.ending):  # such as a length
+            chore.falls = True
+        if begun and chore.begins is None:
+            chore.begins = counter
+        due, self.just_due = begun and counter % chore.every == chore.remainder, None
         if self.steps < FIRST_STEPS or not (period := self.period(chore)):
             return due
         if known and self.forced and self.forced.at_end == chore.at_end:
@@ -112,15 +131,27 @@ class Course:
             came = chore in self._came or bool(self.window and chore in self.window.chores)
             due = math.isclose(multiple, round(multiple), rel_tol=1e-6) and not came
         if due:
+            self.just_due = None if chore in self._came else chore
             self._came.add(chore)
-            self.alert = self.alert or Evaluations(self.clock.now, self.clock.wait)
+            self.be_alert()
         return due
+
+    def be_alert(self) -> None:
+        """The rest of the current step may hold an evaluation or a checkpoint."""
+        self.alert = self.alert or Evaluations(self.clock.now, self.clock.wait)
+
+    def confirm(self, holds: bool) -> None:
+        """The rest of the latest test may have kept its chore from running."""
+        if not holds and self.just_due:
+            self._came.discard(self.just_due)
+            self.alert = self.alert if self._came or self.window else None
+        self.just_due = None
 
     # Telling windows from ordinary steps
 
     def end_step(self, last: bool = False, holds_step: bool = True) -> None:
         """A step has ended. The `last` ends with the script's loop, and may hold only a chore."""
-        self.steps, self.over = self.steps + 1, last
+        self.steps, self.over, self.just_due = self.steps + 1, last, None
         epochs, ends = self.epochs, self.epochs.ends
         if not (last or self._came or self.window) and epochs.is_in_the_middle(self.steps):
             return
@@ -131,6 +162,7 @@ class Course:
         apart = epochs.apart
         if apart and epochs.ends > ends:
             self._came.add(self.end)
+            self._came.update(map(self.outer_end, range(1, epochs.level)) if last else ())
         goes_on = not last and (bool(self._came) or (apart and epochs.ending))
         if self._came or goes_on or self.window:
             self._add_to_window(holds_step, goes_on)

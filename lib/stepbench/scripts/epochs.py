@@ -46,6 +46,7 @@ class Epochs:
         self.ends = self.skipped_steps = 0
         self.lost: str | None = None
         self.limits: dict[tuple[Any, ...], Limit] = defaultdict(Limit)
+        self._to_go: dict[int, int] = {}  # for the counter of each inner `while`
         self._cap: Limit | None = None  # the one that ends an epoch before its data does
         self.level = 0  # that of the innermost loop that holds many steps
         self._by_level = False
@@ -201,6 +202,25 @@ class Epochs:
             return False
         current.over = not to_go or bool(current.skipped and self.steps_left(done) <= 0)
         return current.over
+
+    def goes_on(self, level: int, to_go: int) -> bool:
+        """Follow an inner `while` as a pass. Its counter has that much to go."""
+        this, before = self.levels.get(level), self._to_go.get(level, 0)
+        if not this or this.over or to_go > before:
+            this = self.levels[level] = Pass(None)
+        elif this.length is None and to_go < before:
+            this.length = this.given + math.ceil(to_go / (before - to_go))
+        this.over, self._to_go[level] = not to_go or bool(this.skipped and this.spent), to_go
+        this.given += not this.over
+        return not this.over
+
+    def varies(self) -> tuple[str, int] | None:
+        """Return a line that tests an epoch's number, so that later epochs may differ."""
+        outer = (loop for loop in self.loops[: self.level] if inputs.is_users(loop.file))
+        turns = ((loop, self.epochs_in(level) or 2) for level, loop in enumerate(outer))
+        return next(
+            ((e.file, e.tests_turn) for e, epochs in turns if e.tests_turn and epochs > 1), None
+        )
 
     def steps_left(self, step: int) -> int:
         """Return how many steps of the current epoch are still to come."""

@@ -38,6 +38,9 @@ class Evaluations:
         self._drawings: dict[Pass, _Drawing] = {}
         self._depth = self._skipped = 0
         self._skipped_s = self._error_s = 0.0
+        self._cut: tuple[float, int] | None = (
+            None  # when the latest was, and after how many batches
+        )
 
     def note_call(self) -> None:
         self._moments.append(self.now())
@@ -53,7 +56,7 @@ class Evaluations:
             if not self._depth:
                 self._saves.append((began, self.now()))
 
-    def draw(self, this: Pass, workers: int, lead: int, seconds: float | None) -> bool:
+    def draw(self, this: Pass, workers: int, lead: int, seconds: float, stretch: int) -> bool:
         """Note that a batch is asked for. After a sample of `seconds`, skip the rest and say so.
 
         The first `lead` batches are left out of the sample: they are cold, or were loaded ahead.
@@ -62,7 +65,7 @@ class Evaluations:
         now = self.now()
         drawing = self._drawings.setdefault(this, _Drawing(now, not this.given))
         drawing.latest, stamps = now, drawing.stamps
-        if seconds is None or this.skipped or not (drawing.from_start and this.length):
+        if not this.may_be_cut or this.skipped or not (drawing.from_start and this.length):
             return False
         if this.given < lead or this.spent:
             return False
@@ -70,9 +73,11 @@ class Evaluations:
             self.wait()
         stamps.append(self.now())
         count, left, spent = len(stamps) - 1, this.length - this.given, stamps[-1] - stamps[0]
-        if count < MIN_BATCHES or (seconds and (count % max(1, workers) or spent < seconds)):
+        if count < stretch * MIN_BATCHES or spent < stretch * seconds:
             return False
-        if seconds and spent / count * left < seconds:  # It is nearly over.
+        if seconds and count % max(1, workers):
+            return False
+        if spent / count * left < seconds and stretch == 1:  # It is nearly over.
             return False
         self.wait()
         mean = (self.now() - stamps[0]) / count
@@ -81,6 +86,7 @@ class Evaluations:
         error = stats.margin(blocks) / (fmean(blocks) or 1) * mean * left
         self._error_s = math.hypot(self._error_s, error)
         self._skipped_s, self._skipped = self._skipped_s + mean * left, self._skipped + left
+        self._cut = self.now(), this.given
         this.skip(left)
         return True
 
@@ -97,3 +103,9 @@ class Evaluations:
         window.other_s -= evaluating + saving
         window.error_s = math.hypot(window.error_s, self._error_s)
         window.skipped_batches += self._skipped
+        if self._cut:
+            at, window.run_batches = self._cut
+            end = min(
+                (e.began for e in self._drawings.values() if e.began > at), default=self.now()
+            )
+            window.after_s = end - at - sum(b - a for a, b in self._saves if at <= a < end)

@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 from torch._dynamo.utils import counters
 
-from stepbench import inputs
+from stepbench import inputs, text
 from stepbench.errors import Ended
 from stepbench.schema import ChoreFields, CourseFields
 from stepbench.scripts import chores, epochs
@@ -21,7 +21,8 @@ MAX_WAIT = 60  # steps, for a chore that was brought forward
 TIMES = 2  # The first may import, compile and choose kernels, so it counts only if it is alone.
 MAX_TIMES = 8
 SLOW_S = 10.0  # A chore that takes longer is not repeated, unless something was compiled in it.
-REAL_EPOCH_S = 20.0  # An epoch that cannot be shortened is run if it takes no longer.
+MIN_METRIC_S, STRETCH = 0.005, 3  # Work that takes longer is timed after a longer evaluation too.
+REAL_EPOCH_S = 30.0  # An epoch that cannot be shortened is run if it takes no longer.
 
 
 class Explorer:
@@ -80,7 +81,10 @@ class Explorer:
         if chore.at_end:
             self.end_epoch()
         elif course.forced:
-            self.run_until(lambda: any(chore in w.chores for w in course.windows[seen:]), MAX_WAIT)
+            self.run_until(
+                lambda: any(chore in w.chores for w in course.windows[seen:]),
+                min(MAX_WAIT, 4 + 2 * chore.gap),
+            )
         course.forced = None
 
     def _by_kind(self) -> dict[Kind, list[Window]]:
@@ -121,6 +125,35 @@ class Explorer:
             )
             self._tries[kind] += MAX_TIMES if slow else 1
 
+    def _weigh_metrics(self) -> None:
+        """Find out whether the work after a shortened evaluation grows with its batches."""
+        course, growths = self.course, {}
+        for kind, windows in sorted(self._by_kind().items()):
+            usual = min(windows, key=lambda window: window.after_s)
+            whole_s = kind[1] * fmean(course.ordinary)
+            at_most = usual.after_s * usual.skipped_batches / (usual.run_batches or 1)
+            if usual.after_s < MIN_METRIC_S or at_most < 0.01 * whole_s:
+                continue
+            seen, course.stretch = len(course.windows), STRETCH
+            self._bring_forward(max(usual.chores, key=course.kind))
+            course.stretch = 1
+            for longer in course.windows[seen:]:
+                more, added = longer.run_batches - usual.run_batches, longer.after_s - usual.after_s
+                if more > 0 and added > max(2 * MIN_METRIC_S, usual.after_s / 2):
+                    growths[kind] = added / more
+        for kind, per_batch_s in growths.items():
+            for window in self._by_kind()[kind]:
+                window.evaluation_s += per_batch_s * (window.skipped_batches + window.run_batches)
+                window.other_s -= per_batch_s * window.run_batches
+
+    def go_to_last_epoch(self) -> None:
+        """Skip the epochs between the current one and the last."""
+        run = self.course.epochs
+        outer = run.levels.get(0)
+        if outer and outer.length and run.level and self.course.skipping.steps:
+            self._before_skipping()
+            outer.skip(max(0, outer.length - outer.given - 1))
+
     def explore(self, seconds: float) -> CourseFields:
         """See every chore, and again for as long as that takes under that many `seconds`."""
         now = self.course.clock.now
@@ -129,8 +162,9 @@ class Explorer:
         for times in range(TIMES, MAX_TIMES + 1):
             for at_end in (False, True):  # The run may end with its first epoch.
                 self.cover(times, at_end)
-            if now() - began > seconds:
+            if now() - began > seconds or self.course.epochs.varies():
                 break
+        self._weigh_metrics()
         return self._report()
 
     def _without_epoch(self, ends_seen: bool) -> tuple[str | None, bool]:
@@ -170,6 +204,9 @@ class Explorer:
         # A window may take less than its ordinary steps, by chance or with a small last batch.
         parts = beside.clip(0) * max(0, beside.sum()) / (beside.clip(0).sum() or 1)
         errors = [each[-1].error_s / period for (_, period), each in used.items() if period]
+        together = defaultdict(list)  # Those that come as often cannot be told apart.
+        for chore in (each for each in costs if each is not course.end):
+            together[often[chore]].append(chore)
         exit = course.epochs.open_exit()
         return {
             "epoch_steps": None if no_epoch else course.epochs.steps,
@@ -177,12 +214,16 @@ class Explorer:
             "missed": "; ".join(missed) or None,
             "run_steps": self._run_steps(),
             "exit": inputs.name_of(exit) if exit else None,
+            "varies": inputs.name_of(varies) if (varies := course.epochs.varies()) else None,
             "beside": dict(zip(PARTS, parts.tolist(), strict=True)),
             "beside_error": math.hypot(*errors),
             "chores": [
-                ChoreFields(place=chore.place, every=1 / often[chore], seconds=max(0, cost.sum()))
-                for chore, cost in costs.items()
-                if chore is not course.end
+                ChoreFields(
+                    place=text.listed(chore.place for chore in alike),
+                    every=1 / frequency,
+                    seconds=max(0, sum(costs[chore].sum() for chore in alike)),
+                )
+                for frequency, alike in together.items()
             ],
             "skipped_steps": course.epochs.skipped_steps,
             "skipped_batches": max((window.skipped_batches for window in windows), default=0),

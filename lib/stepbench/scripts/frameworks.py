@@ -5,7 +5,7 @@ import traceback
 from functools import partial
 from typing import Any
 
-from stepbench.scripts import epochs, hooks
+from stepbench.scripts import epochs, hooks, passes
 from stepbench.scripts.chores import Chore
 from stepbench.scripts.course import Course
 from stepbench.scripts.passes import Pass
@@ -53,7 +53,7 @@ class _Lightning:
             if every := getattr(callback, "_every_n_train_steps", 0):
                 plain = callback.on_train_batch_end
                 callback.on_train_batch_end = partial(self._may_save, callback, plain, every)
-        course.epochs.own = self.current
+        course.epochs.own, course.batches_of = self.current, self._batches_of
         steps = trainer.estimated_stepping_batches
         if 0 < steps < float("inf") and trainer.lightning_module.automatic_optimization:
             course.most_steps = steps
@@ -67,14 +67,26 @@ class _Lightning:
         fetched = self.trainer.fit_loop._data_fetcher.fetched
         if self.trainer.current_epoch == self.epoch:
             self.this.given = fetched + self.this.skipped
-        elif fetched < self.this.given - self.this.skipped:  # The next one has begun.
+        elif fetched >= self.this.given - self.this.skipped:  # It is between two epochs.
             self.this.over = True
+        else:
             self.this, self.epoch = self._new_pass(), self.trainer.current_epoch
             self.this.given = fetched
         return self.this
 
+    def _batches_of(self, length: int | None) -> int | None:
+        """Apply `limit_val_batches` to a loader's length."""
+        if self.trainer.validating:
+            loop = self.loop.val_loop
+            for loader, most in zip(loop._combined_loader.flattened, loop.max_batches, strict=True):
+                if passes.length_of(loader) == length and most < float("inf"):
+                    return int(most)
+        return length
+
     def _should_validate(self, *args: Any) -> bool:
         trainer, plain = self.trainer, self._plain_test(*args)
+        if self.current().spent and self.course.epochs.apart:
+            self.course.be_alert()
         every, each_epoch = trainer.val_check_batch, trainer.check_val_every_n_epoch
         if not trainer.enable_validation or every in (None, float("inf")):
             return bool(plain)

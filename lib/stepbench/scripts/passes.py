@@ -26,6 +26,7 @@ class Pass:
 
     def __init__(self, length: int | None) -> None:
         self.length, self.given, self.skipped, self.over = length, 0, 0, False
+        self.may_be_cut = False  # as an evaluation that is known to go to its end
 
     def skip(self, count: int) -> None:
         """Leave out the next `count` items."""

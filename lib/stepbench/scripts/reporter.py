@@ -1,10 +1,11 @@
-"""What a script's loop statements call, once `statements` has changed them."""
+"""What a script's loop statements call, once `rewriting` has changed them."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from threading import get_ident
 from typing import Any
 
+import numpy as np
 from torch.compiler import is_dynamo_compiling
 
 from stepbench import inputs
@@ -17,6 +18,10 @@ from stepbench.scripts.rhythm import REQUEST
 from stepbench.scripts.steps import Stepper
 
 MIN_REQUESTS = Ended.MIN_STEPS + 5
+
+
+def _are_whole(*values: Any) -> bool:
+    return all(type(each) is int or isinstance(each, np.integer) for each in values)
 
 
 class Reporter:
@@ -63,31 +68,50 @@ class Reporter:
                 self.stepper.next_step()
             yield item
 
-    def compares(self, place: tuple[str, int, int, str, bool], left: Any, right: Any) -> Any:
-        """Return the comparison that `place` names, after which the loop may be left."""
-        *_, name, leaves_if = place
-        answer = getattr(operator, name)(left, right)
-        if not (type(left) is type(right) is int and state.thread == get_ident()):
+    def compares(self, place: tuple[str, int, int, str, int | None], left: Any, right: Any) -> Any:
+        """Return the comparison that `place` names, which decides a `break` or a `while`."""
+        *_, name, level = place
+        answer, leaves_if, epochs = (
+            getattr(operator, name)(left, right),
+            level is None,
+            self.course.epochs,
+        )
+        if not (_are_whole(left, right) and state.thread == get_ident()):
             return answer
         # The counter must come to the other value, or one further if equal values do not leave.
         further = getattr(operator, name)(0, 0) != leaves_if
-        to_go = 0 if answer == leaves_if else abs(right - left) + further
-        done = self.course.steps + state.due
-        return leaves_if if self.course.epochs.is_cut_by(place, done, to_go) else answer
+        to_go = 0 if answer == leaves_if else int(abs(right - left)) + further
+        if level:
+            return epochs.goes_on(level, to_go)
+        return (
+            leaves_if if epochs.is_cut_by(place, self.course.steps + state.due, to_go) else answer
+        )
 
-    def divides(self, place: tuple[str, int, int], counter: Any, every: Any, remainder: Any) -> Any:
-        """Return `counter % every == remainder`, unless the course brings that forward."""
-        if is_dynamo_compiling() or state.inside or state.thread != get_ident():
-            return counter % every == remainder
-        if not (type(counter) is type(every) is type(remainder) is int and 0 <= remainder < every):
-            return counter % every == remainder
+    def divides(
+        self, place: tuple[str, int, int], counter: Any, every: Any, remainder: Any, *begun: Any
+    ) -> Any:
+        """Return `counter % every == remainder and all(begun)`, unless that is brought forward."""
+        own = not (is_dynamo_compiling() or state.inside) and state.thread == get_ident()
+        if not (
+            own and self.stepper.started and _are_whole(counter, every, remainder) and every > 0
+        ):
+            answer = counter % every == remainder
+            return answer and all(begun) if begun else answer
         epochs = self.course.epochs
 
         def describe() -> Chore:
             over = (
                 epochs.own().spent if epochs.own else bool(epochs.current and epochs.current.over)
             )
-            at_end = epochs.apart and over
-            return Chore(inputs.name_of(place[:2]), every, at_end, remainder)
+            return Chore(
+                inputs.name_of(place[:2]), int(every), epochs.apart and over, int(remainder)
+            )
 
-        return self.course.is_due((place, every), counter, describe)
+        return self.course.is_due((place, every), int(counter), describe, all(begun))
+
+    def holds(self, _: None, answer: Any) -> Any:
+        """Return the answer of a whole test, of which `divides` has answered a part."""
+        if not is_dynamo_compiling() and self.course.just_due:
+            answer = bool(answer)
+            self.course.confirm(answer)
+        return answer

@@ -22,7 +22,7 @@ from stepbench import text
 from stepbench.errors import Ended, Skipping, StepbenchError
 from stepbench.processes.packing import SCRATCH, FirstRun
 from stepbench.schema import CourseFields, ScriptFields
-from stepbench.scripts import connections, frameworks, hooks, imports, scratch, statements, trackers
+from stepbench.scripts import connections, frameworks, hooks, imports, rewriting, scratch, trackers
 from stepbench.scripts.course import Course
 from stepbench.scripts.exploring import Explorer
 from stepbench.scripts.guard import refusals
@@ -230,7 +230,7 @@ class Run:
         if beat:
             known, course = Stepper(beat, self.pause, self.stop), Course(beat)
             course.go_offline = self.go_offline if self.policy.network else None
-            statements.report_to(Reporter(course, known, self._leave), beat.loops)
+            rewriting.report_to(Reporter(course, known, self._leave), beat.loops)
             hooks.state.course = course
         hooks.install(known if beat else learner)
         started, stepper = self.resume(), hooks.state.listener

@@ -220,7 +220,11 @@ class Stepper:
             key = self.names.of(module)
             if not state.course.alert:
                 self.frozen |= {key} - self.trained
-            elif key not in self.frozen and not getattr(module, "training", False):
+                return
+            training = getattr(module, "training", False)
+            if key in self.trained and isinstance(module, nn.Module) and key >= 0:
+                state.course.evaluation_modes.add(training)
+            if key not in self.frozen and not training:
                 state.course.alert.note_call()
 
     def next_step(self) -> None:

@@ -36,6 +36,9 @@ def _at(site: Site | None, what: str, edit: str, code: str) -> str:
 def _arguments(site: Site | None, what: str, options: Mapping[str, object]) -> str:
     given = ", ".join(f"{name}={value!r}" for name, value in options.items())
     direct = site and site._replace(direct=True)
+    if site and "**" in site.code:
+        how = f"put these arguments among those that {what} gets with **:"
+        return _at(direct, what, how, given)
     how = "" if site and site.direct else ", or the call that makes it,"
     return _at(
         direct, what, f"give {what}{how} these arguments, in place of any by their names:", given

@@ -129,7 +129,8 @@ class Bench:
         self.even, steps = timing.even, round_times(timing.fields(), ("before", "after"))
         before, after = (fmean(each) for each in zip(*steps, strict=True))
         gain = sum(a for a, _ in so_far) / sum(b for _, b in so_far)
-        words = f"{text.gain(gain)} in screening"
+        replaced = [each.name for each in recipe if each not in trial]
+        words = " than ".join([text.gain(gain), *replaced]) + " in screening"
         if not promising(so_far):
             words = words if gain < 0.9 else f"no clear gain ({words})"
             return Screened(False, words, settled(so_far))
