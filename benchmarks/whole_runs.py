@@ -26,7 +26,7 @@ from stepbench import StepbenchError, stats, text
 from unmodified import FRAMEWORKS
 
 OWN = Path(__file__).with_name("epochs.py")
-TURNS, GATES = 4, 20
+TURNS, GATES = 3, 20
 # Each script's command line, and a line that it prints once in each epoch.
 OURS = {
     name: (f"{shlex.quote(str(OWN))} {name}", "^epoch begins")

@@ -209,6 +209,8 @@ def test_a_candidate_that_needs_every_step_gets_a_real_epoch_if_that_is_short(ab
     write(tmp_path, TRAIN.replace("10**6", "800") + needs_all)
     status, said = ab("--count")
     assert status == 0 and "Steps in the epoch: 400." in said and "results are the same" in said
+    status, said = ab("--crash-at-last")
+    assert status == 1 and "a typo" in said
 
 
 @pytest.mark.slow

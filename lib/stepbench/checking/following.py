@@ -114,8 +114,9 @@ class Follower:
             explorer.go_to_last_epoch()
             history.last_epoch = course.epochs.ends + 1
             explorer.end_epoch(0), explorer.end_epoch(0)
-        except Exception:
-            if reach.steps:
+        except Exception as error:
+            if reach.steps:  # It has borne skipped steps before, so they are not the cause.
+                vars(error).pop("stepbench_skipped", None)
                 raise
         else:  # If the baseline does not bear it, no candidate has to.
             history.reach.epochs = epochs
