@@ -1,5 +1,6 @@
 """The check that two sides compute the same thing, against planted faults and harmless changes."""
 
+import secrets
 from functools import partial
 
 import numpy as np
@@ -203,7 +204,7 @@ def test_what_steps_return(ours, theirs, same):
 
 def test_a_baseline_that_ignores_the_seed_is_unchecked_and_not_different():
     def unseeded():
-        return lambda: np.random.default_rng().normal(size=1000)
+        return lambda: np.random.default_rng(secrets.randbits(64)).normal(size=1000)
 
     check = judge(unseeded, unseeded)
     assert check["same"] is None

@@ -8,6 +8,7 @@ from stepbench.errors import InputError, whole_number
 from stepbench.experiments import rounds, storage
 from stepbench.experiments.fingerprint import Fingerprint
 from stepbench.experiments.measuring import Build, limits, resolve
+from stepbench.processes import sharing
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import start_server
 from stepbench.results import record
@@ -67,7 +68,9 @@ def request(
             payloads[name] = pack(build, params[name], limit)
 
     def produce() -> ComparisonFields:
-        measured = rounds.run(payloads, check, seconds, limit, steps, progress, until=until)
+        measured = rounds.run(
+            payloads, check, seconds, limit, steps, progress, sharing.lease, until
+        )
         for name, side in measured["sides"].items():
             side["params"] = {key: record.plain(value) for key, value in params[name].items()}
         return measured
