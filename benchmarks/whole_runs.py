@@ -67,7 +67,10 @@ def _in_turns(name: str, line: str, marker: str) -> Result:
     words += f" of {text.seconds(fmean(real for _, real in pairs))}"
     words += f"; the interval held {held} of {TURNS}; real epochs: "
     words += ", ".join(text.digits(real) for _, real in pairs)
-    return Result(f"an epoch of {name}", "within 5%", words, abs(ratio.value - 1) <= 0.05)
+    met = abs(ratio.value - 1) <= 0.05
+    if met and not 0.95 <= ratio.low <= ratio.high <= 1.05:
+        met = Verdict.UNSETTLED
+    return Result(f"an epoch of {name}", "within 5%", words, met)
 
 
 def own(name: str) -> Iterator[Result]:
@@ -104,7 +107,7 @@ def public(name: str) -> Iterator[Result]:
 def long_epoch() -> Iterator[Result]:
     found = {}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        seconds = elapsed(lambda: found.update(_watched(f"{OURS['plain'][0]} --times 60")))
+        seconds = elapsed(lambda: found.update(_watched(f"{OURS['plain'][0]} --times 200")))
     words = f"{seconds:.0f} s, for an epoch of {text.durations(found['epoch_s'])[0]}"
     met = seconds < 60 and found["epoch_s"] >= 600
     yield Result("`watch` on an epoch of ten minutes or more", "under 60 s", words, met)
