@@ -6,13 +6,14 @@ A changed file lives under `files/`, at a copy of its own path. A deleted one ha
 
 import errno
 import hashlib
+import mmap
 import os
 import shutil
 import stat
 from functools import lru_cache
 from importlib.machinery import PathFinder
 from os.path import dirname, isdir, islink, lexists, realpath
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from stepbench import text
@@ -21,8 +22,9 @@ from stepbench.scripts.guard.caches import Additions
 from stepbench.scripts.guard.files import is_system
 
 MAX_COPY_BYTES = 2**31
+MAX_KNOWN_FOLDERS, VERSION_BYTES = 32_768, 8
 
-_real_folder = lru_cache(4096)(realpath)
+_real_folder = lru_cache(MAX_KNOWN_FOLDERS)(realpath)
 
 
 def _exists(path: str) -> bool:
@@ -42,6 +44,30 @@ class Overlay:
         self.passed, self.added = f"{passed}/", added
         for each in (self.files, self.gone):
             os.makedirs(each, exist_ok=True)
+        with open(f"{folder}/version", "a+b") as file:
+            file.truncate(VERSION_BYTES)
+            self._version = mmap.mmap(file.fileno(), VERSION_BYTES)  # Any process may change it.
+        self._is_untouched = lru_cache(MAX_KNOWN_FOLDERS)(self._look_at)
+
+    def _look_at(self, folder: str, version: bytes) -> bool:
+        if folder.startswith(self.files) or not isdir(folder) or _exists(self.any_gone):
+            return False
+        return not _exists(self.files + _real_folder(folder))
+
+    def is_untouched(self, path: Any) -> bool:
+        """Whether nothing has changed in the path's folder, so that it can be read as it is.
+
+        A loader may read thousands of files in a step, so this must not ask the disk again.
+        """
+        if not isinstance(path, str | PurePath):
+            return False
+        folder, slash, name = str(path).rpartition("/")
+        if not (folder + slash).startswith("/"):
+            folder = f"{os.getcwd()}/{folder}"
+        return name not in ("", ".", "..") and self._is_untouched(folder, self._version[:])
+
+    def _note_change(self) -> None:
+        self._version[:] = os.urandom(VERSION_BYTES)
 
     def _goes_to_cache(self, path: str) -> bool:
         """Whether a cache's own library adds to it here, or changes only what it may."""
@@ -76,6 +102,7 @@ class Overlay:
             os.makedirs(dirname(self.files + path), exist_ok=True)  # `entries` looks for it.
             Path(self._marker(path)).write_bytes(os.fsencode(path))
             Path(self.any_gone).write_bytes(b"")
+            self._note_change()
 
     def reading(self, path: str) -> str:
         """Return where the path's current content is."""
@@ -95,6 +122,7 @@ class Overlay:
             PathFinder.invalidate_caches()
         if isdir(self.reading(dirname(path))):
             os.makedirs(parent, exist_ok=True)
+        self._note_change()
         return place
 
     def writing(self, path: str, keep: bool = True) -> str:

@@ -43,6 +43,7 @@ NATIVE = (
     ("torch.autograd.profiler", "profile.export_chrome_trace", 1, "path", "w"),
     ("subprocess", "Popen.__init__", 10, "cwd", "r"),
 )
+WRITING = frozenset("wax+")  # in a mode
 
 _view: Overlay | None = None
 _local = threading.local()  # Its `plain` is true while the overlay itself is at work.
@@ -82,7 +83,9 @@ class _Routed:
 
 def _place(view: Overlay, path: Any, mode: str, dir_fd: int | None = None) -> Any:
     """Return what to open in place of `path`, for a mode as `open` takes it."""
-    changes = bool(set(mode) & set("wax+"))
+    changes = not WRITING.isdisjoint(mode)
+    if not changes and dir_fd is None and view.is_untouched(path):
+        return path
     if (real := view.locate(path, dir_fd, changes)) is None:
         return path
     if changes:
