@@ -26,7 +26,7 @@ from stepbench import StepbenchError, stats, text
 from unmodified import FRAMEWORKS
 
 OWN = Path(__file__).with_name("epochs.py")
-TURNS, GATES = 3, 20
+TURNS, GATES = 5, 20
 # Each script's command line, and a line that it prints once in each epoch.
 OURS = {
     name: (f"{shlex.quote(str(OWN))} {name}", "^epoch begins")
@@ -45,7 +45,8 @@ def _real_epoch_s(line: str, marker: str) -> float:
     command, seen = [sys.executable, "-u", *shlex.split(line)], []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         for printed in process.stdout:
-            seen += [time.perf_counter()] * bool(re.search(marker, printed))
+            if re.search(marker, printed):
+                seen.append(time.perf_counter())
             if len(seen) == 2:
                 process.kill()
                 return seen[1] - seen[0]
@@ -65,8 +66,8 @@ def _in_turns(name: str, line: str, marker: str) -> Result:
     ratio = stats.ratio_of_totals(pairs, 0.95)
     words = f"{ratio.value - 1:+.1%} ± {ratio.high / ratio.value - 1:.1%}"
     words += f" of {text.seconds(fmean(real for _, real in pairs))}"
-    words += f"; the interval held {held} of {TURNS}; real epochs: "
-    words += ", ".join(text.digits(real) for _, real in pairs)
+    words += f"; the interval held {held} of {TURNS}; estimated and real epochs: "
+    words += ", ".join(f"{text.digits(ours)} and {text.digits(real)}" for ours, real in pairs)
     met = abs(ratio.value - 1) <= 0.05
     if met and not 0.95 <= ratio.low <= ratio.high <= 1.05:
         met = Verdict.UNSETTLED
@@ -139,9 +140,8 @@ for _ in range(100_000):
 AS_IF_SLOW = """\
 import sys
 from stepbench import cli
-from stepbench.experiments import rounds
-rounds.SLOW_BUILD_S = rounds.BUILDING_S = 0
-rounds.MAX_BUDGETS = 0
+from stepbench.experiments import live_sides, rounds
+live_sides.SLOW_BUILD_S = rounds.BUILDING_S = rounds.MAX_BUDGETS = 0
 sys.exit(cli.main(["ab", "train.py", "train.py --same", "--json"]))
 """
 

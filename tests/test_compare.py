@@ -15,7 +15,7 @@ from scipy.stats import mstats
 import stepbench as sb
 from simulated import install
 from stepbench import stats
-from stepbench.experiments import rounds
+from stepbench.experiments import live_sides, rounds
 from stepbench.processes import worker
 from stepbench.results.estimates import verdict
 from stepbench.results.upgrading import upgrade
@@ -140,12 +140,12 @@ def test_sides_that_would_swap_are_kept_apart():
     def side(need):
         return {"needs": {"cpu": 1, "cuda:0": need}, "room": {"cpu": 100, "cuda:0": 10}}
 
-    assert rounds.fit_together([side(3), side(4)])
-    assert not rounds.fit_together([side(5), side(4)])
+    assert live_sides.fit_together([side(3), side(4)])
+    assert not live_sides.fit_together([side(5), side(4)])
     # Devices that one side fills alone must not hide the one that both need.
     alone = {f"cuda:{index}": 10 for index in range(1, 64)}
     greedy = {field: values | alone for field, values in side(5).items()}
-    assert not rounds.fit_together([greedy, side(4)])
+    assert not live_sides.fit_together([greedy, side(4)])
 
 
 def sleeper(seconds=0.001, value=1.0):

@@ -8,7 +8,7 @@ import pytest
 import stepbench as sb
 from followed import write
 from stepbench.cli import main
-from stepbench.experiments import measuring, rounds
+from stepbench.experiments import live_sides, measuring, rounds
 from stepbench.processes.worker import Worker
 
 pytestmark = pytest.mark.slow
@@ -45,7 +45,7 @@ def told(tmp_path, monkeypatch):
         (thread := threading.Thread(target=serve)).start()
         write(tmp_path, TRAIN.format(port=server.getsockname()[1]))
         monkeypatch.chdir(tmp_path)
-        for module in (measuring, rounds):
+        for module in (measuring, live_sides):
             monkeypatch.setattr(module, "SLOW_BUILD_S", 0)
         monkeypatch.setattr(rounds, "BUILDING_S", 0)
         yield heard
@@ -77,7 +77,7 @@ def test_slow_sides_start_together_for_few_rounds(told, monkeypatch):
         return answer
 
     monkeypatch.setattr(Worker, "call", noting)
-    monkeypatch.setattr(rounds.Trial, "even", property(lambda trial: bool(trial.plain)))
+    monkeypatch.setattr(rounds.Taken, "even", property(lambda trial: bool(trial.plain)))
     sides = (sb.script("train.py", flag, network=True) for flag in ("-a", "-b"))
     found = sb.compare(*sides, 0.01, steps=20, progress=False)
     assert (found.unit, found.same_results, len(found.details["rounds"])) == ("epoch", True, 3)

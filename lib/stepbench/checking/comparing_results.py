@@ -15,8 +15,9 @@ from stepbench.checking.checker import Checker
 from stepbench.errors import InputError, MeasurementError, choose, duration
 from stepbench.experiments import comparing, storage
 from stepbench.experiments.comparing import SECONDS, Candidates
+from stepbench.experiments.live_sides import Call, Lease, Sides, blaming, build_together
 from stepbench.experiments.measuring import Build
-from stepbench.experiments.rounds import Call, Lease, Sides, Until, blaming, build_together
+from stepbench.experiments.rounds import Until
 from stepbench.processes.worker import Args, Result, Worker
 from stepbench.progress import note
 from stepbench.results import gate

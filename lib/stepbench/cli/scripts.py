@@ -39,8 +39,8 @@ def _phase_table(found: "sb.Measurement") -> str:
     spent = found.loop_phases
     order = dict.fromkeys([*(name for name in USUAL_PHASES if name in spent), *spent])
     rows = [(n, text.seconds(spent[n]), text.percent(spent[n] / found.loop)) for n in order]
-    lines = scripts.line_rows(found.details)
-    return "\n".join([text.plain_table(rows), *[text.plain_table(lines)] * bool(lines)])
+    table, lines = text.plain_table(rows), scripts.line_rows(found.details)
+    return f"{table}\n{text.plain_table(lines)}" if lines else table
 
 
 def _watch(args: argparse.Namespace) -> int:
@@ -66,7 +66,7 @@ def _watch(args: argparse.Namespace) -> int:
     else:
         found = sb.measure(script, args.seconds, timeout=args.timeout, workers=args.workers)
     case, findings = found.details, list["Finding"]()
-    cautions = [*found.cautions, *[SHORT_STEP] * (found.loop < SHORT_STEP_S)]
+    cautions = [*found.cautions, SHORT_STEP] if found.loop < SHORT_STEP_S else [*found.cautions]
     if isinstance(profile, MeasurementError):
         cautions.append(f"there are no findings, since profiling failed ({profile.reason[:160]})")
     elif profile:
@@ -84,10 +84,11 @@ def _watch(args: argparse.Namespace) -> int:
         return 0
 
     _, low, high = loop_time(case) or (0, math.nan, math.nan)
-    spread = f" (95% interval {text.seconds(low)} to {text.seconds(high)} in this process)"
     reach = "over steps {:,} to {:,}".format(*case["covers"])
+    if math.isfinite(low):
+        reach += f" (95% interval {text.seconds(low)} to {text.seconds(high)} in this process)"
     print(*epochs.opening(case, found.loop), sep="\n")
-    print(f"A step takes {text.seconds(found.loop)} {reach}{spread * math.isfinite(low)}.\n")
+    print(f"A step takes {text.seconds(found.loop)} {reach}.\n")
     print(_phase_table(found), end="\n\n")
     rate = "not known, since no batches show the samples in a step"
     if found.throughput:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stepbench.errors import InputError, whole_number
-from stepbench.experiments import rounds, storage
+from stepbench.experiments import live_sides, rounds, storage
 from stepbench.experiments.fingerprint import Fingerprint
 from stepbench.experiments.measuring import Build, limits, resolve
 from stepbench.processes import sharing
@@ -44,7 +44,7 @@ def request(
     timeout: float | None,
     path: Path | None,
     *,
-    check: rounds.ResultCheck,
+    check: live_sides.ResultCheck,
     steps: int | None = None,
     threshold: float = THRESHOLD,
     keep_others: bool = False,
@@ -64,7 +64,7 @@ def request(
     params = {name: resolve(build, {}) for name, build in sides.items()}
     payloads: dict[str, bytes] = {}
     for name, build in sides.items():
-        with rounds.blaming(name):
+        with live_sides.blaming(name):
             payloads[name] = pack(build, params[name], limit)
 
     def produce() -> ComparisonFields:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from stepbench import stats, text
-from stepbench.results import epochs, estimates, scripts
+from stepbench.results import epochs, estimates, footnotes, scripts
 from stepbench.results.estimates import Change
 from stepbench.timing import loops
 
@@ -37,10 +37,6 @@ def table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     """Put rows of comparisons in a DataFrame that has every standard column, even when empty."""
     frame = pd.DataFrame(list(rows))
     return frame.reindex(columns=list(dict.fromkeys([*COLUMNS, *frame]))).astype(COLUMNS)
-
-
-def _listed(values: Mapping[str, object]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in values.items())
 
 
 def _draw(frame: pd.DataFrame, title: str) -> "Figure":
@@ -281,49 +277,8 @@ class Comparison:
             found |= {f"· {name}": change for name, change in parts.items() if len(parts) > 1}
         return found
 
-    def _method(self) -> str:
-        how = "interleaved" if self.details["together"] else "one side at a time"
-        count = len(self.details["rounds"])
-        if not self.details["even"]:
-            return f"{count} passes over {self.reach} in fresh processes, {how}"
-        why = f", as a plain loop showed {self.reach} to be even" if self.steps else ""
-        return f"{count} rounds in fresh processes, {how}{why}"
-
     def _notes(self) -> list[str]:
-        """Return the sentences under the table. One that holds for both sides comes once."""
-        details = self.details
-        ours, theirs = sides = [details["sides"][name] for name in self.names]
-        hardware = dict.fromkeys(
-            f"{s['device_name']} ({s['device']}), {text.count(s['flags']['threads'], 'thread')}"
-            for s in sides
-        )
-        versions = _listed(details["environment"].get("versions", {}))
-        notes = [
-            f"Check: {self.check.rstrip('.')}{'' if self.check.endswith('?') else '.'}",
-            f"Method: {self._method()}.",
-            f"Hardware: {' against '.join(hardware)}; {versions}.",
-        ]
-        if inherited := ours.get("inherited"):
-            notes.append(f"Both sides started with the calling process's {_listed(inherited)}.")
-        rows = [row for side in sides if "script" in side for row in scripts.rows(side["script"])]
-        if self.unit != "step":
-            counts = (estimates.steps_in(details, name, self.unit) or 0 for name in self.names)
-            shown = dict.fromkeys(f"{epochs.whole_steps(count):,}" for count in counts)
-            rows.append((f"steps in the {self.unit}", " against ".join(shown)))
-        rows += [("no epoch", course["no_epoch"]) for course in self._courses if course["no_epoch"]]
-        rows += dict(
-            row for course in reversed(self._courses) for row in epochs.rows(course, False)
-        ).items()
-        notes += [f"{label.capitalize()}: {words}." for label, words in rows]
-        notes += [f"Made up by stepbench: {s['assumed']}." for s in sides if "assumed" in s]
-        notes += [f"Caution: {note}." for note in self.cautions]
-        if details.get("reused"):
-            notes.append(f"Reused from {text.moment(details['measured_at'])}.")
-        a, b = ours["flags"], theirs["flags"]
-        differing = {name: f"{a[name]} against {b[name]}" for name in a if a[name] != b[name]}
-        if differing:
-            notes.append(f"Settings that differ: {_listed(differing)}.")
-        return list(dict.fromkeys(notes))
+        return footnotes.notes(self.details, self.names, self.check, self.reach, self.cautions)
 
     def to_markdown(self) -> str:
         """Ready to paste into a pull request."""

@@ -19,6 +19,7 @@ from stepbench.checking.checker import Checker
 from stepbench.checking.comparing_results import compare
 from stepbench.errors import InputError, MeasurementError, choose, duration
 from stepbench.experiments import comparing, rounds
+from stepbench.experiments.live_sides import Sides
 from stepbench.experiments.measuring import resolve
 from stepbench.jobs import remote
 from stepbench.processes import temporary
@@ -108,25 +109,26 @@ class Bench:
     def screen(self, recipe: list[Change], change: Change, seconds: float) -> Screened:
         trial, until = changes.added(recipe, change), time.monotonic() + seconds
         payloads = {"before": pack(self.build(recipe), {}), "after": pack(self.build(trial), {})}
-        sides: rounds.Sides = {name: {**self.facts, "step_s": self.step_s} for name in payloads}
+        sides: Sides = {name: {**self.facts, "step_s": self.step_s} for name in payloads}
         limit = max(1, round(self.left() - self.confirming_s()))
         if change.compiles and change.name not in self.compiling_s:
             with Worker(payloads["after"]) as worker:
                 cold = worker.call(remote.case.totals, payloads["after"], 3, timeout=limit)
             self.compiling_s[change.name] = max(0, sum(cold) - self.facts["first_step_s"])
         timing = rounds.Trial(payloads, sides, min(seconds / 8, comparing.SECONDS), limit)
+        taken = timing.taken
         # Once slow steps have proved even, only the confirmation pays for passes again.
-        timing.assume_even = self.even and 2 * loops.REACH * self.step_s > seconds / 8
+        taken.assume_even = self.even and 2 * loops.REACH * self.step_s > seconds / 8
         earlier = self.times.get(key := (*recipe, change), [])
         while True:
             began = time.monotonic()
             timing.take(ROUND_S)
-            times = whole_times(timing.fields(), ("before", "after")) if timing.evidence else []
+            times = whole_times(taken.fields(), ("before", "after")) if taken.evidence else []
             so_far = self.times[key] = earlier + times
             late = 2 * time.monotonic() - began > until
             if times and (settled(so_far) or late or len(times) >= MAX_ROUNDS):
                 break
-        self.even, steps = timing.even, round_times(timing.fields(), ("before", "after"))
+        self.even, steps = taken.even, round_times(taken.fields(), ("before", "after"))
         before, after = (fmean(each) for each in zip(*steps, strict=True))
         gain = sum(a for a, _ in so_far) / sum(b for _, b in so_far)
         replaced = [each.name for each in recipe if each not in trial]
