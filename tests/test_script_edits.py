@@ -124,6 +124,18 @@ def test_the_edited_script_runs_as_the_tuned_one_did(name, tmp_path, monkeypatch
     assert follow(script, 2)["notes"] == wanted | {"threads": 3}
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_edit_that_compiles_has_the_script_run_a_compiled_model(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = TOP + textwrap.dedent(SCRIPTS[name])
+    found, _ = search.surveyed(write(tmp_path, source), 120)
+    recipe = [c for c in changes.applicable(found, True, True) if c.name == "compile"]
+    assert not follow(write(tmp_path, source), 2)["script"]["compiled"]
+    script = write(tmp_path, edited(source, edits.written(recipe, found)))
+    assert follow(script, 2)["script"]["compiled"]
+
+
 def test_prefetching_is_not_tried_without_workers():
     state = search._Search(None, {"loader": {"workers": 0}})
     state.visit(Change("prefetch_factor=4", loader=("prefetch_factor", 4)), 1)

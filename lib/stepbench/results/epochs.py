@@ -9,8 +9,8 @@ from stepbench.schema import CaseFields, CourseFields
 from stepbench.stats import Estimate
 from stepbench.timing import loops
 
-# Some seconds of one process show an epoch no better than this; docs/benchmarks.md has the errors.
-MIN_MARGIN = 0.05
+# One process shows another's epoch no better than this; docs/benchmarks.md has the errors.
+MIN_MARGIN = 0.15
 MIN_SHARE = 0.001  # of an epoch, for a part to be named
 NAMES = {"other": "other work"}
 
