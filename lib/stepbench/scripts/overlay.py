@@ -50,6 +50,7 @@ class Overlay:
         self._is_untouched = lru_cache(MAX_KNOWN_FOLDERS)(self._look_at)
 
     def _look_at(self, folder: str, version: bytes) -> bool:
+        """The `version` is only a part of the cache's key, so any change has it look again."""
         if folder.startswith(self.files) or not isdir(folder) or _exists(self.any_gone):
             return False
         return not _exists(self.files + _real_folder(folder))
