@@ -45,7 +45,7 @@ PAIRS = 6
 FRAMEWORKS = "transformers>=4.46,<6", "accelerate", "lightning>=2.6"
 
 
-def _own_step(command: list[str], first: int, last: int, **variables: str) -> float:
+def own_step(command: list[str], first: int, last: int, **variables: str) -> float:
     """The mean of these steps, by the script's own stopwatch, in a run without stepbench."""
     environ = os.environ | {"STEPS": str(last), "PYTHONPATH": str(SCRIPTS)} | variables
     with tempfile.TemporaryDirectory() as folder:
@@ -146,7 +146,7 @@ def _mean_and_margin(values: Sequence[float]) -> tuple[float, float]:
     return fmean(values), stats.t_quantile(len(values) - 1) * stats.standard_error(values)
 
 
-def _agreement(name: str, ratios: list[float], step_s: float, limit: float = 0.05) -> Result:
+def agreement(name: str, ratios: list[float], step_s: float, limit: float = 0.05) -> Result:
     middle, margin = _mean_and_margin(list(map(math.log, ratios)))
     error = math.expm1(middle)
     words = f"{error:+.1%} ± {margin:.1%} of {step_s * 1e3:.1f} ms"
@@ -164,18 +164,8 @@ def stopwatch() -> Iterator[Result]:
             ours, alone, _ = in_turns(STRETCHES.get(name, 8), [])
         every += (ratios := list(ours.mean(1) / alone.mean(1)))
         steps.append(alone.mean())
-        yield _agreement(name, ratios, steps[-1])
-    yield _agreement("the mean of the ten scripts", every, fmean(steps), 0.02)
-
-
-def ranks() -> Iterator[Result]:
-    """Each pair is one `measure` with two workers, and one run under torchrun."""
-    file, ratios = str(SCRIPTS / "distributed.py"), []
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    for _ in range(PAIRS):
-        found = sb.measure(sb.script(file, env=SIZE), 1.5, workers=2)
-        ratios.append(found.loop / _own_step([*command, file], *found.details["covers"], **SIZE))
-    yield _agreement("distributed", ratios, found.loop)
+        yield agreement(name, ratios, steps[-1])
+    yield agreement("the mean of the ten scripts", every, fmean(steps), 0.02)
 
 
 def overhead() -> Iterator[Result]:
@@ -285,8 +275,8 @@ def tuning() -> Iterator[Result]:
         found = sb.tune(sb.script(before.name, cwd=folder, env=size), progress=False)
         after.write_text(_edited(WAITING, found.code))
         gain = median(
-            _own_step([sys.executable, str(before)], 11, 310, **size)
-            / _own_step([sys.executable, str(after)], 11, 310, **size)
+            own_step([sys.executable, str(before)], 11, 310, **size)
+            / own_step([sys.executable, str(after)], 11, 310, **size)
             for _ in range(5)
         )
     words = f"{gain:.2f}x, and `tune` claimed {found.speedup:.2f}x: {', '.join(found.kept)}"
@@ -296,7 +286,6 @@ def tuning() -> Iterator[Result]:
 
 BENCHMARKS = {
     "script-stopwatch": stopwatch,
-    "script-ranks": ranks,
     "script-overhead": overhead,
     "script-guard": guard,
     "script-ab": trainer,

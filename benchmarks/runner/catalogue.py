@@ -14,6 +14,7 @@ from stepbench import InputError, MeasurementError, StepbenchError, Unsupported
 MODULES = (
     *("working", "mistakes", "agreeing", "against_cuaev", "language", "verdicts", "harness"),
     *("repeating", "uneven", "forces", "equations", "others", "workers", "tuning", "unmodified"),
+    *("jobs", "slowdowns"),
     "whole_runs",
     *("diagnosis", "predicting"),
 )

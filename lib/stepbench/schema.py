@@ -94,6 +94,7 @@ class Survey(TypedDict):
     model_flops: NotRequired[Size | None]  # without recomputation and the optimizer's products
     tokens: NotRequired[Size | None]
     uncounted: NotRequired[list[str]]
+    collectives: NotRequired[Count]  # operations of torch.distributed, if there were any
     dtype: str | None
     dtypes: list[str]
     tf32: bool
@@ -130,6 +131,7 @@ class ScriptFields(TypedDict):
     generates: NotRequired[bool]  # whether several such calls make a request
     compiled: NotRequired[bool]  # whether it uses torch.compile
     framework: NotRequired[str | None]  # Trainer or Lightning
+    versions: NotRequired[str | None]  # of Python and torch, if it has its own interpreter
     samples_from: str | None
     redirected: list[str]  # the first of the files that it wrote or deleted
     redirected_count: int
@@ -200,6 +202,7 @@ class CaseFields(Timings, Survey):
     matmul_flops_per_s: NotRequired[Positive | None]
     # Only a case with several workers has these.
     ranks: NotRequired[list[Rank]]
+    rank_phases: NotRequired[list[dict[str, Amount]]]  # each one's `loop_phases`
     machines: NotRequired[int]
     parallel: NotRequired[str]
     probe: NotRequired[dict[str, list[float]] | None]
@@ -235,6 +238,8 @@ class Side(Survey):
     params: NotRequired[dict[str, Any]]
     items: NotRequired[float | None]  # Only a script has these two.
     script: NotRequired[ScriptFields]
+    ranks: NotRequired[int]  # if there are several
+    packages: NotRequired[dict[str, str]]  # the versions that some other side does not have
     # The bytes that it needs and that are free on each device. They are not stored.
     needs: NotRequired[dict[str, float]]
     room: NotRequired[dict[str, float]]

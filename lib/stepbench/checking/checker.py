@@ -14,6 +14,7 @@ from stepbench.checking.agreement import Verdict
 from stepbench.checking.gaps import GRADIENTS, UPDATES
 from stepbench.checking.traces import Plan, Trace, epsilon
 from stepbench.jobs import remote
+from stepbench.processes.packing import ranks_of
 from stepbench.processes.worker import Args, Result
 from stepbench.schema import Check, Side
 
@@ -46,7 +47,7 @@ class _Side:
             return call(name, tracing.run, payload, plan, counted)
 
         self._run, self.is_script = run, getattr(payload, "first_run", None) is not None
-        asked = run(plan, True)
+        self.ranks, asked = ranks_of(payload), run(plan, True)
         found = asked or run(plan._replace(driven=False), True)
         found = found or run(Plan(driven=False, untouched=True), True)
         assert found and found[1]  # An untouched step never gives None, and this trace is counted.
@@ -205,7 +206,7 @@ def _verdict(ours: _Side, theirs: _Side, tolerance: float | None) -> Verdict:
         verdict = _noting(_judge(ours, theirs, plan, tolerance), "without dropout's masks")
     if verdict is None:
         verdict = _on_real_gradients(ours, theirs, plan, tolerance)
-    elif verdict.same and not ours.first.driven:
+    elif verdict.same and (ours.ranks > 1 or not ours.first.driven):
         verdict = _with_clipping(ours, theirs, plan, tolerance, verdict)
     elif verdict.same is False and ours.first.driven and verdict.failed >= {GRADIENTS, UPDATES}:
         # The update may undo what differs in the gradients, as with a loss that is scaled by hand.
@@ -235,9 +236,14 @@ class Checker:
         self, name: str, payload: bytes, tolerance: float | None = None, judged: bool = True
     ) -> Side:
         """Return a candidate's counts and times, with the result of its `check`."""
-        candidate = _Side(self._call, name, payload, self._baseline.first.plan)
+        ours, theirs = self._baseline.ranks, ranks_of(payload)
+        plan = self._baseline.first.plan if ours == theirs else Plan()
+        candidate = _Side(self._call, name, payload, plan)
         verdict = Verdict(None, "unchecked: the check was turned off")
-        if judged:
+        if judged and ours != theirs:
+            why = f"the sides have {ours} and {theirs} ranks, so a rank's batches are not the same"
+            verdict = Verdict(None, f"unchecked: {why}")
+        elif judged:
             verdict = _verdict(self._baseline, candidate, tolerance)
             traced = self._baseline.first.parameters + candidate.first.parameters
             by_hand = any(p.sets_rate and any(p.settings) and not p.schedule for p in traced)

@@ -18,6 +18,7 @@ from stepbench.experiments.comparing import SECONDS, Candidates
 from stepbench.experiments.live_sides import Call, Lease, Sides, blaming, build_together
 from stepbench.experiments.measuring import Build
 from stepbench.experiments.rounds import Until
+from stepbench.processes.packing import ranks_of
 from stepbench.processes.worker import Args, Result, Worker
 from stepbench.progress import note
 from stepbench.results import gate
@@ -54,7 +55,8 @@ class Examiner:
         checked = [choose("candidate", name, candidates) for name in wanted]
         self.unchecked = [name for name in candidates if name not in checked]
         self.tolerance = None if tolerance is None else _share("tolerance", tolerance)
-        self._histories: dict[str, later.History] = {}
+        self._histories: dict[str, list[later.History]] = {}  # one for each rank
+        self._followed: set[str] = set()
         self._follows = False
 
     def _started(
@@ -97,20 +99,29 @@ class Examiner:
                 for name, payload in payloads.items()
                 if name != self.baseline
             }
-        self._follows = checker.follows
+        self._follows, ranks = checker.follows, ranks_of(payloads[self.baseline])
+        self._followed = {n for n, each in payloads.items() if ranks_of(each) == ranks} - {
+            *self.unchecked
+        }
         return {self.baseline: checker.facts} | candidates
 
     def follow(self, name: str, call: Call, seconds: float) -> None:
-        reach = None if name == self.baseline else self._histories[self.baseline].reach
-        if name not in self.unchecked:
+        reach = None if name == self.baseline else self._histories[self.baseline][0].reach
+        if name in self._followed:
             self._histories[name] = call(GO_ON, reach, FOLLOW_SHARE * seconds * self._follows)
 
     def revise(self, sides: Sides) -> None:
         ours = self._histories[self.baseline]
         for name, side in sides.items():
-            if "check" in side and name not in self.unchecked:
-                theirs, on_cpu = self._histories[name], side["device"] == "cpu"
-                side["check"] = later.revised(side["check"], ours, theirs, on_cpu, self.tolerance)
+            if "check" in side and name in self._followed:
+                before, on_cpu = side["check"], side["device"] == "cpu"
+                pairs = zip(ours, self._histories[name], strict=True)
+                checks = [later.revised(before, *pair, on_cpu, self.tolerance) for pair in pairs]
+                side["check"] = worst = min(
+                    checks, key=lambda c: (False, None, True).index(c["same"])
+                )
+                if "late" in worst and any(each != worst for each in checks):
+                    worst["words"] += f" (on rank {checks.index(worst)})"
 
 
 @overload

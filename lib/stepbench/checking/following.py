@@ -21,6 +21,7 @@ from stepbench.checking.recording import capturing
 from stepbench.errors import Ended
 from stepbench.jobs import round_runner
 from stepbench.processes import child
+from stepbench.timing import lockstep
 
 HOOK = -1  # The hook keeps one key, or a compiled optimizer would be compiled again for each step.
 MAX_STEPS, MAX_ENDS = 20_000, 300
@@ -40,6 +41,15 @@ class Follower:
         self._read: dict[str, set[Any]] = {}
         self._flags_at: str | None = "the start" if self.course else None
 
+    @lockstep.everywhere
+    def _expect_flags(self, after: str) -> None:
+        self._flags_at = after
+
+    @lockstep.everywhere
+    def _note_reach(self) -> None:
+        self.history.reach.steps = self.count
+        self.history.random_state = zlib.crc32(torch.get_rng_state().numpy().tobytes())
+
     def _note_flags(self) -> None:
         if self._flags_at and self._modules:
             flags = {(name, type(each).__name__): each.training for name, each in self._modules}
@@ -53,6 +63,7 @@ class Follower:
                 for name, value in settings.read(optimizer, group).items():
                     self._read[name].add(value)
 
+    @lockstep.everywhere
     def __call__(self) -> Any:
         course, ends = self.course, self.course.epochs.ends if self.course else 0
         self._read = defaultdict(set)
@@ -84,10 +95,10 @@ class Follower:
         """Go through a script's chores and its epochs' ends, in the same steps on each side."""
         explorer, course, reached = self.explorer, self.course, self.history.reach
         assert explorer and course
-        course.sample_s = 0
+        explorer.set("sample_s", 0)
         explorer.settle()
         explorer.cover(1, at_end=False)
-        self._flags_at = "its periodic work"
+        self._expect_flags("its periodic work")
         self._go_to(reach.chores or self.count + SPARE_STEPS)
         reached.chores, end = self.count, time.monotonic() + seconds
         while reached.ends < (reach.ends if reach.steps else MAX_ENDS):
@@ -99,7 +110,7 @@ class Follower:
             if not reach.steps and time.monotonic() > end:
                 break
         explorer.cover(1, at_end=True)
-        self._flags_at = "the work of its later epochs"
+        self._expect_flags("the work of its later epochs")
         self._go_to(self.count + 1)
         self._visit_last_epoch(reach)
 
@@ -122,12 +133,12 @@ class Follower:
             history.reach.epochs = epochs
 
     def go_on(self, reach: Reach, seconds: float) -> None:
-        history = self.history
         try:
             self._go_to(reach.steps or MAX_STEPS, math.inf if reach.steps else seconds)
-        finally:
-            history.reach.steps = self.count
-            history.random_state = zlib.crc32(torch.get_rng_state().numpy().tobytes())
+        except Exception:
+            self._note_reach()
+            raise
+        self._note_reach()
         if self.course and seconds:
             self._cross(reach, seconds)
 
@@ -139,15 +150,15 @@ class Follower:
         return self.history
 
 
-def go_on(reach: Reach | None, seconds: float) -> History:
-    """Follow the side after its pass, and return its history.
+def go_on(reach: Reach | None, seconds: float) -> list[History]:
+    """Follow the side after its pass, and return the history of each rank.
 
     The baseline goes on for `seconds`, and a script as long again across its epochs. A candidate
     goes as far as the baseline's `reach`.
     """
     follower: Any = round_runner.current().followed
     try:
-        follower.go_on(reach or Reach(), seconds)
+        lockstep.led(lambda: follower.go_on(reach or Reach(), seconds), follower, follower.explorer)
     except Ended:
         pass
     except Exception as error:
@@ -156,5 +167,4 @@ def go_on(reach: Reach | None, seconds: float) -> History:
             raise
         if is_script:  # Any other workload may simply have run out of data.
             follower.history.failure = f"step {follower.count + 1:,} ({child.classify(error)[1]})"
-    history: History = follower.finish()
-    return history
+    return lockstep.gather(follower.finish())

@@ -1,7 +1,9 @@
 """Finding the modules, optimizers and tensors that a built step holds. This runs in a worker."""
 
 import gc
+import math
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +13,18 @@ from torch.nn.parameter import is_lazy
 WRAPPERS = re.compile(r"^module\.|\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether FSDP has taken the memory from under a tensor. Reading it would crash."""
+    with suppress(RuntimeError):  # A sparse tensor has no storage to ask, for one.
+        return type(tensor) in (Tensor, nn.Parameter) and not tensor.untyped_storage().nbytes()
+    return False
+
+
+def _first_hook(root: nn.Module) -> float:
+    """Hooks are numbered as they are added, so sharded models get one order on every rank."""
+    return min((n for each in root.modules() for n in each._forward_hooks), default=math.inf)
+
+
 def usable(tensor: Tensor | None) -> bool:
     """Whether the tensor holds floating-point numbers that can be read."""
     return (
@@ -18,6 +32,7 @@ def usable(tensor: Tensor | None) -> bool:
         and not (is_lazy(tensor) or tensor.is_meta or tensor.is_nested)
         and not isinstance(tensor, torch._subclasses.FakeTensor)
         and tensor.numel() > 0
+        and not is_freed(tensor)
         and (tensor.is_floating_point() or tensor.is_complex())
     )
 
@@ -57,10 +72,10 @@ class Inventory:
         ]
         modules = [module for module in every(nn.Module) if "_modules" in vars(module)]
         children = {id(child) for module in modules for child in module.children()}
+        roots = sorted((each for each in modules if id(each) not in children), key=_first_hook)
         named = {
             id(module): (f"{name}." if name else "", module)
-            for root in modules
-            if id(root) not in children
+            for root in roots
             for name, module in root.named_modules()
         }
         self.modules: list[tuple[str, nn.Module]] = [

@@ -45,12 +45,12 @@ def _assign(ours: list[Tracked], theirs: list[Tracked]) -> list[tuple[Tracked, T
 def twins(
     ours: list[Tracked], theirs: list[Tracked], kind: Callable[[Tracked], Hashable] = lambda _: None
 ) -> Twins:
-    """Pair tensors that have the same `kind` and shape. Dimensions of length 1 are ignored."""
+    """Pair tensors that have one rank, `kind` and shape. Dimensions of length 1 are ignored."""
     groups: dict[Hashable, tuple[list[Tracked], list[Tracked]]] = defaultdict(lambda: ([], []))
     for side, tensors in enumerate((ours, theirs)):
         for tensor in tensors:
             shape = tuple(n for n in tensor.shape if n != 1)
-            groups[shape, tensor.values[0].size, kind(tensor)][side].append(tensor)
+            groups[shape, tensor.values[0].size, tensor.rank, kind(tensor)][side].append(tensor)
     twin = dict(pair for a, b in groups.values() if a and b for pair in _assign(a, b))
     taken = set(twin.values())
     return Twins(

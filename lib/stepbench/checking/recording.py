@@ -20,7 +20,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stepbench.checking import averages, schedules, settings
-from stepbench.checking.inventory import Inventory, kept_with, usable
+from stepbench.checking.inventory import Inventory, is_freed, kept_with, usable
 from stepbench.checking.traces import Plan, Tracked
 
 ELEMENTS = 1021  # kept of each tensor; a prime, so that folding does not line up with its rows
@@ -41,10 +41,26 @@ def _places(size: int, most: int) -> Tensor:
 
 
 def densified(tensor: Tensor) -> Tensor:
-    """Return the tensor as a dense one, or only its entries if it is sparse and too large."""
+    """Return the tensor as a dense one, or only its entries if it is sparse and too large.
+
+    A sharded one is gathered, so every rank must ask for it.
+    """
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.detach().full_tensor()  # type: ignore[attr-defined]
+    if is_freed(tensor):
+        return torch.zeros_like(tensor)
     if "sparse" in str(tensor.layout) and tensor.numel() > MAX_DENSE_ELEMENTS:
         tensor = tensor.detach().to_sparse_coo().coalesce().values()
     return tensor.detach().to_dense()
+
+
+def sharded_like(whole: Tensor, like: Any) -> Tensor:
+    """Return this rank's part of a tensor that every rank has, if `like` is sharded."""
+    if not hasattr(like, "full_tensor"):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -61,7 +77,7 @@ def sample(tensor: Tensor, most: int) -> np.ndarray:
     return (flat.double() if flat.is_floating_point() else flat).numpy().copy()
 
 
-def _fold(tensor: Tensor, width: int) -> np.ndarray:
+def fold(tensor: Tensor, width: int) -> np.ndarray:
     """Reduce a tensor to `width` sums with random signs, which roughly preserves distances."""
     flat = _flat(tensor)
     if len(flat) <= width:
@@ -74,7 +90,7 @@ def _fold(tensor: Tensor, width: int) -> np.ndarray:
     return folded
 
 
-def _test_gradient(like: Tensor, seed: int, step: int, size: float) -> Tensor:
+def test_gradient(like: Tensor, seed: int, step: int, size: float) -> Tensor:
     """Make a reproducible gradient. Its zeros reveal weight decay, and its tiny values `eps`."""
     pattern = size * np.random.default_rng([seed, step]).normal(size=min(like.numel(), ELEMENTS))
     pattern[3::4] = 0
@@ -95,7 +111,7 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-class _Follower:
+class Follower:
     """One parameter, and what has happened to it in the current step."""
 
     def __init__(self, name: str, tensor: Tensor, elements: int) -> None:
@@ -120,7 +136,7 @@ class _Follower:
         record.values.append(sample(self.tensor, self.elements))
         left = self.total if self.reached else self.zero
         if not record.fed and self.tensor.grad is not None:  # written by hand, or by a CUDA graph
-            left = _fold(self.tensor.grad, self.elements)
+            left = fold(self.tensor.grad, self.elements)
         record.gradients.append(left if self.used is None else self.used)
         record.received.append(self.received)
         record.settings.append(self.settings)
@@ -146,7 +162,7 @@ class Recorder:
     def __init__(self, plan: Plan, wait: Callable[[], None]) -> None:
         self.plan, self.wait, self.found = plan, wait, Inventory()
         self.elements = BRIEF_ELEMENTS if plan.brief else ELEMENTS
-        self.followers: dict[int, _Follower] = {}
+        self.followers: dict[int, Follower] = {}
         self.buffers: dict[tuple[nn.Module, str], Tracked] = {}
         self.number, self.large, self.spent = 0, False, 0.0
         # A line search needs gradients that belong to the loss.
@@ -160,6 +176,9 @@ class Recorder:
         for scaler in self.found.scalers:  # At its default scale it skips the first steps.
             state = scaler.state_dict()
             scaler.load_state_dict(state | {"scale": min(state["scale"], 256.0)})
+        for _, module in self.found.modules:
+            if hasattr(type(module), "reshard"):  # An evaluation leaves FSDP's copies in place.
+                module.reshard()  # type: ignore[operator]
         self._adopt_all()
         for prefix, module in self.found.modules:
             if isinstance(module, LazyModuleMixin):  # This hook runs after the one that fills it.
@@ -190,11 +209,15 @@ class Recorder:
         if self.plan.jitter:  # Not from torch's generator, which a lazy module's step is using.
             rng = np.random.default_rng(len(self.followers))
             noise = torch.from_numpy(np.asarray(rng.standard_normal(tensor.shape, np.float32)))
-            tensor.data.addcmul_(tensor.data, noise.to(tensor), value=self.plan.jitter)
-        follower = self.followers[id(tensor)] = _Follower(name, tensor, self.elements)
+            noise = sharded_like(noise.to(tensor.device, tensor.dtype), tensor)
+            tensor.data.addcmul_(tensor.data, noise, value=self.plan.jitter)
+        follower = self.followers[id(tensor)] = Follower(name, tensor, self.elements)
         if tensor.requires_grad:
-            hook = torch.compiler.disable(partial(self._on_gradient, follower))
-            self.hooks.append(tensor.register_hook(hook))
+            self._hook(follower)
+
+    def _hook(self, follower: Follower) -> None:
+        hook = torch.compiler.disable(partial(self._on_gradient, follower))
+        self.hooks.append(follower.tensor.register_hook(hook))
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:
@@ -203,7 +226,7 @@ class Recorder:
         yield
         self.spent += time.perf_counter() - began
 
-    def _on_gradient(self, follower: _Follower, gradient: Tensor | None) -> Tensor | None:
+    def _on_gradient(self, follower: Follower, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or capturing():
             return None
         with self._off_the_clock():
@@ -213,7 +236,7 @@ class Recorder:
             first = cleared or not follower.reached
             follower.carried |= not cleared and not follower.reached
             follower.reached = True
-            real = _fold(gradient, self.elements) / scale
+            real = fold(gradient, self.elements) / scale
             follower.total = real if cleared else follower.total + real
             if not self.driven or gradient.requires_grad or gradient.layout != torch.strided:
                 follower.record.fed.add("real")
@@ -223,7 +246,7 @@ class Recorder:
             if not first:  # Micro-batches add up to one test gradient, as a whole batch does.
                 return torch.zeros_like(gradient)
             size = scale * (LARGE if self.large else ORDINARY)
-            return _test_gradient(gradient, follower.seed, self.number, size)
+            return test_gradient(gradient, follower.seed, self.number, size)
 
     def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if torch.compiler.is_compiling():  # Then only updates are compared.
@@ -237,12 +260,12 @@ class Recorder:
                 in_force = settings.read(optimizer, group)
                 for follower in self._members(group):
                     if follower.tensor.grad is not None:
-                        received = _fold(follower.tensor.grad, self.elements)
+                        received = fold(follower.tensor.grad, self.elements)
                         follower.received = received / (1.0 if scale is None else float(scale))
                         follower.settings = in_force
                         follower.used = follower.total if follower.record.fed else None
 
-    def _members(self, group: dict[str, Any]) -> list[_Follower]:
+    def _members(self, group: dict[str, Any]) -> list[Follower]:
         return [self.followers[id(p)] for p in group["params"] if id(p) in self.followers]
 
     @contextmanager

@@ -65,10 +65,12 @@ class Tracked:
     sets_rate: bool = False  # whether the step assigns its group's learning rate
     schedule: Schedule | None = None
     copies: list[Copy] = field(default_factory=list)
+    rank: int | None = None  # if there are several
 
     @property
     def label(self) -> str:
-        return self.name or f"a parameter of shape {self.shape}"
+        name = self.name or f"a parameter of shape {self.shape}"
+        return name if self.rank is None else f"{name} on rank {self.rank}"
 
     @property
     def updates(self) -> np.ndarray:

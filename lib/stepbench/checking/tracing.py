@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from stepbench.checking import batches, clipping, masks
+from stepbench.checking import among_ranks, batches, clipping, masks
 from stepbench.checking.recording import NORMS, Recorder, densified, dtype_of, sample
 from stepbench.checking.traces import Plan, Returned, Trace
+from stepbench.jobs import gathering
 from stepbench.jobs.built import build_step, check_took_effect, survey
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
 from stepbench.schema import Side, Survey
-from stepbench.timing import devices, memory
+from stepbench.timing import devices, lockstep, memory
 from stepbench.timing.clock import Clock, Step
 
 MIN_STEPS = 3
@@ -68,7 +69,8 @@ class _Steps:
     def __init__(self, step: Step, plan: Plan, clock: Clock) -> None:
         self.step, self.plan, self.clock = step, plan, clock
         clock.warm(lambda: None)  # It now knows the devices that the build took.
-        self.recorder = Recorder(plan, clock.wait)
+        kind = among_ranks.RankRecorder if lockstep.size > 1 else Recorder
+        self.recorder, self.offsets = kind(plan, clock.wait), among_ranks.seed_offsets()
         self.results: list[dict[str, Returned]] = []
         self.times: list[float] = []  # of the step alone
         self.costs: list[float] = []  # with the recording
@@ -77,7 +79,7 @@ class _Steps:
 
     def take(self) -> None:
         if not self.plan.untouched:  # One side's build may have drawn more random numbers.
-            child.seed(len(self.times) + 1)
+            child.seed(len(self.times) + 1, self.offsets)
         began = time.perf_counter()
         with self.recorder.step():
             seconds = self.clock.warm(self.step)
@@ -105,7 +107,7 @@ class _Steps:
     def end_on_large_gradients(self) -> Plan:
         """Run one update on large gradients, to trigger clipping. Return the plan as it ran."""
         taken, driven = len(self.times), self.recorder.fed
-        if self.plan.steps is None and not (driven and self.updates):
+        if self.plan.steps is None and not (driven and self.updates and lockstep.size == 1):
             return self.plan._replace(steps=taken)
         if self.plan.steps == taken:
             return self.plan
@@ -136,7 +138,7 @@ class _Build:
                 patches.enter_context(batches.alike())
             began = time.perf_counter()
             build, self.params, self.notes = unpack(payload)
-            child.seed(0)
+            child.seed(lockstep.rank)
             self.step = build_step(build, self.params)
             self.seconds, self.patches = time.perf_counter() - began, patches.pop_all()
 
@@ -165,7 +167,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
             drawn.clear()
             steps.take()
             dropouts = tuple(drawn)
-            while steps.wants_more():
+            while lockstep.agreed(steps.wants_more()):
                 steps.take()
             needs, room = built.peak.footprint()
             plan = steps.end_on_large_gradients()
@@ -187,7 +189,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
         step_s=min(steps.costs),
     )
     if not counted:
-        return trace, None
+        return among_ranks.joined(trace), None
     steps.undo_large_gradients()
     ran = survey(step, clock)
     recorder.forecast()
@@ -202,4 +204,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
         "needs": needs,
         "room": room,
     }
-    return trace._replace(precisions=_precisions(ran)), facts
+    if lockstep.size > 1:
+        facts["ranks"] = lockstep.size
+    trace = trace._replace(precisions=_precisions(ran))
+    return among_ranks.joined(trace), gathering.combined(facts)

@@ -38,7 +38,7 @@ def _show(found: "sb.Profile | sb.Tuning", as_json: bool) -> None:
 def _model_or_trace(value: str) -> str | Path:
     if value.endswith(".py"):
         raise argparse.ArgumentTypeError(
-            f"for a script, run stepbench watch {value}; for a model, name the function that "
+            f"for a script, give --script {value}; for a model, name the function that "
             f"makes it, as in {value}:build"
         )
     if os.path.basename(value) == "config.json":  # of a Hugging Face model
@@ -49,18 +49,53 @@ def _model_or_trace(value: str) -> str | Path:
     return Path(value) if is_path or os.path.exists(value) else model(value)
 
 
-def _profile(args: argparse.Namespace) -> int:
-    given = _given(args, "precision", "trace")
-    if isinstance(args.model, Path):
-        if stray := given.keys() - {"model"}:
-            raise InputError(f"--{min(stray)} is for a model, and {args.model} is read as a trace")
-        found = sb.profile(args.model)
-    else:
-        from stepbench.workloads.user_model import workload
+def _script(line: str, args: argparse.Namespace, given: dict[str, Any]) -> Any:
+    from stepbench.scripts import from_command_line
 
-        trace = given.pop("trace", None)
-        found = sb.profile(workload(**given), trace=trace)
-    _show(found, args.json)
+    if stray := given.keys() & {"batch", "size", "input", "device", "precision"}:
+        raise InputError(f"--{min(stray)} is for a model; put the script's flags in its quotes")
+    return from_command_line(line, mode=given.get("mode"), **arguments.permissions(args))
+
+
+def _subject(named: str | Path, args: argparse.Namespace) -> Any:
+    """Return a script, a trace's path or a model's workload."""
+    given = _given(args, "precision")
+    if args.script is not None:
+        return _script(str(named), args, given)
+    if not isinstance(named, Path):
+        given["model"] = named
+        return sb.workload(**given)
+    if stray := (given.keys() - {"model"}) | ({"trace"} if args.trace else set()):
+        raise InputError(f"--{min(stray)} is for a model, and {named} is read as a trace")
+    return named
+
+
+def _show_difference(new: "sb.Profile", old: "sb.Profile", as_json: bool) -> None:
+    from stepbench.profiling import differences
+
+    found, cautions = new.against(old), list(dict.fromkeys(old.cautions + new.cautions))
+    if as_json:
+        print(text.as_json(found.attrs | {"rows": found.to_dict("records"), "cautions": cautions}))
+        return
+    table = [text.plain_table(differences.cells(found), differences.HEADER)] * bool(len(found))
+    notes = (f"Caution: {each}." for each in cautions)
+    print(masking.text("\n".join([differences.headline(found), *table, *notes])))
+
+
+def _profile(args: argparse.Namespace) -> int:
+    if (args.script is None) == (args.model is None):
+        raise InputError('give a trace, a model, or a script as in --script "train.py --batch 64"')
+    new, old = _subject(args.model or args.script, args), None
+    if args.against is not None:
+        try:
+            old = _subject(args.against if args.script else _model_or_trace(args.against), args)
+        except argparse.ArgumentTypeError as error:
+            raise InputError(f"--against: {error}") from None
+    found = sb.profile(new, trace=args.trace)
+    if old is None:
+        _show(found, args.json)
+    else:
+        _show_difference(found, sb.profile(old), args.json)
     return 0
 
 
@@ -91,12 +126,8 @@ def _tune(args: argparse.Namespace) -> int:
     if (args.script is None) == (args.model is None):
         raise InputError('give a model, or a script as in --script "train.py --batch 64"')
     if args.script is not None:
-        from stepbench.scripts import from_command_line
-
-        if stray := given.keys() & {"batch", "size", "input", "device"}:
-            raise InputError(f"--{min(stray)} is for a model; put the script's flags in its quotes")
-        allowed = arguments.permissions(args)
-        given["model"] = from_command_line(args.script, mode=given.pop("mode", None), **allowed)
+        given["model"] = _script(args.script, args, given)
+        given.pop("mode", None)
     _show(sb.tune(**given), args.json)
     return 0
 
@@ -108,7 +139,9 @@ def add(command: NewCommand) -> None:
     predict = command("predict", _predict, "predict a model's step and memory on other cards")
 
     either = f"a saved trace of torch.profiler, a folder with one for each rank, or {MODEL}"
-    profile.add_argument("model", type=_model_or_trace, metavar="TRACE|MODEL", help=either)
+    profile.add_argument(
+        "model", nargs="?", type=_model_or_trace, metavar="TRACE|MODEL", help=either
+    )
     tune.add_argument("model", nargs="?", type=model, metavar="MODEL", help=MODEL)
     predict.add_argument("model", type=model, metavar="MODEL", help=MODEL)
     for parser in (profile, tune, predict):
@@ -124,6 +157,9 @@ def add(command: NewCommand) -> None:
         parser.option("--precision", str, f"{', '.join(names.PRECISIONS)} (default: {default})")
 
     profile.option("--trace FILE", str, "write a Chrome trace, for ui.perfetto.dev")
+    profile.option('--script "SCRIPT ARGUMENTS"', str, "profile this, and not a model")
+    profile.option("--against OLD", str, "another of the same kind: list what has changed since")
+    arguments.add_permissions(profile)
 
     predict.set_defaults(device="cpu", price=[])
     hourly = "an hour's price, such as 4090=0.40; repeat it for more cards"

@@ -10,12 +10,13 @@ import stepbench as sb
 from stepbench import masking, places, text
 from stepbench.cli import arguments
 from stepbench.cli.arguments import JSON, NewCommand, complain, percentage
-from stepbench.errors import InputError, MeasurementError
+from stepbench.errors import InputError, MeasurementError, StepbenchError
 
 if TYPE_CHECKING:
     from stepbench.profiling.findings import Finding
 
 WORKING_TREE = "."
+SHOWN_CAUSES, SHOWN_RANKS = 3, 8
 SHORT_STEP_S = 0.005
 SHORT_STEP = (
     "the shares are rough in a step this short, since marks add 0.1 to 0.3 ms to the steps that "
@@ -33,17 +34,34 @@ def split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return list(words[:at]), list(words[at + (words[at : at + 1] == ["--"]) :])
 
 
-def _phase_table(found: "sb.Measurement") -> str:
+def _phase_table(found: "sb.Measurement", ranks: list[dict[str, Any]]) -> str:
+    """Of many ranks, it shows those that wait least for the others."""
     from stepbench.results import scripts
 
     spent = found.loop_phases
     order = dict.fromkeys([*(name for name in USUAL_PHASES if name in spent), *spent])
-    rows = [(n, text.seconds(spent[n]), text.percent(spent[n] / found.loop)) for n in order]
-    table, lines = text.plain_table(rows), scripts.line_rows(found.details)
+    rows = [[n, text.seconds(spent[n]), text.percent(spent[n] / found.loop)] for n in order]
+    shown = sorted(ranks, key=lambda rank: rank["communication_s"] or 0)[:SHOWN_RANKS]
+    shown.sort(key=lambda rank: rank["rank"])
+    for row in rows:
+        row += [text.seconds(rank["phases"].get(row[0])) for rank in shown]
+    if waits := [rank["communication_s"] for rank in ranks if rank["communication_s"]]:
+        mean = sum(waits) / len(ranks)
+        rows.append(
+            [
+                "in these, communication that is not hidden",
+                text.seconds(mean),
+                text.percent(mean / found.loop),
+            ]
+        )
+        rows[-1] += [text.seconds(rank["communication_s"]) for rank in shown]
+    header = ["", "mean", "", *(f"rank {rank['rank']}" for rank in shown)] if ranks else []
+    table, lines = text.plain_table(rows, header), scripts.line_rows(found.details)
     return f"{table}\n{text.plain_table(lines)}" if lines else table
 
 
 def _watch(args: argparse.Namespace) -> int:
+    from stepbench.processes import parallel
     from stepbench.profiling import running
     from stepbench.profiling.findings import advice
     from stepbench.profiling.profile import findings_for
@@ -59,18 +77,20 @@ def _watch(args: argparse.Namespace) -> int:
     allowed = arguments.permissions(args)
     script = from_command_line(line, mode=args.mode, revision=args.revision, **allowed)
     safety = "your files stay as they are" if can_confine() else "it is not confined"
-    note(f"Running {script.__name__}; its output is hidden, and {safety}.")
-    profile = None
-    if args.workers == 1:
-        found, profile = running.with_measurement(script, args.seconds, args.timeout)
-    else:
-        found = sb.measure(script, args.seconds, timeout=args.timeout, workers=args.workers)
+    rank, size = parallel.torchrun() or (0, None)
+    if not rank:
+        note(f"Running {script.__name__}; its output is hidden, and {safety}.")
+    workers = size or 1 if args.workers is None else args.workers
+    found, profile = running.with_measurement(script, args.seconds, args.timeout, workers)
+    if rank:
+        return 0
     case, findings = found.details, list["Finding"]()
     cautions = [*found.cautions, SHORT_STEP] if found.loop < SHORT_STEP_S else [*found.cautions]
     if isinstance(profile, MeasurementError):
         cautions.append(f"there are no findings, since profiling failed ({profile.reason[:160]})")
-    elif profile:
+    else:
         findings = findings_for(profile, case)
+    ranks = scripts.of_ranks(case, getattr(profile, "files", []))
     tips = masking.fields(advice(case, findings))
     if args.json:
         figures = {"step_s": found.loop, "phases": found.loop_phases, "steps": case["covers"]}
@@ -80,6 +100,8 @@ def _watch(args: argparse.Namespace) -> int:
         figures |= {"samples": case["items"], "throughput": found.throughput}
         figures |= {"tokens_per_s": found.tokens_per_s, "mfu": found.mfu}
         figures |= {name: case.get(name) for name in ("peak_memory", "lines", "script", "device")}
+        slow = [c for c in getattr(profile, "causes", ()) if c["kind"] == "straggler"]
+        figures |= {"ranks": ranks, "straggler": slow[0]["count"] if slow else None}
         print(text.as_json(figures | {"cautions": cautions, "findings": findings, "advice": tips}))
         return 0
 
@@ -89,24 +111,27 @@ def _watch(args: argparse.Namespace) -> int:
         reach += f" (95% interval {text.seconds(low)} to {text.seconds(high)} in this process)"
     print(*epochs.opening(case, found.loop), sep="\n")
     print(f"A step takes {text.seconds(found.loop)} {reach}.\n")
-    print(_phase_table(found), end="\n\n")
+    print(_phase_table(found, ranks), end="\n\n")
     rate = "not known, since no batches show the samples in a step"
     if found.throughput:
-        rate = f"{text.digits(found.throughput)} samples a second ({case['items']:,.4g} a step, "
-        rate += f"from {case['script']['samples_from']})"
+        rate = f"{text.digits(found.throughput)} samples a second ({case['items']:,.4g} a step"
+        rate += " on all ranks" * bool(ranks)
+        rate += f", from {case['script']['samples_from']})"
     threads = text.count(case["flags"]["threads"], "thread")
-    ranks = f", in each of {len(case['ranks'])} workers" if "ranks" in case else ""
+    if ranks:
+        machines = f" on {case['machines']} machines" * (case["machines"] > 1)
+        threads += f", in each of {len(ranks)} ranks{machines} ({case['parallel']})"
     rows = [
         ("throughput", rate),
         *token_rows(case),
         ("peak memory", f"{text.memory(found.peak_memory)} ({case['memory_kind']})"),
-        ("ran on", f"{case['device_name']} ({', '.join(found.devices)}), {threads}{ranks}"),
+        ("ran on", f"{case['device_name']} ({', '.join(found.devices)}), {threads}"),
         *scripts.rows(case["script"]),
         *(epochs.rows(case["course"]) if "course" in case else ()),
         *(("caution", caution) for caution in cautions),
     ]
     print(text.plain_table(rows))
-    if args.workers == 1 and not args.revision:
+    if workers == 1 and not args.revision:
         typed = line if isinstance(line, str) else shlex.join(line)
         again = shlex.quote(masking.command_line(typed))
         again += "".join(f" --{name}" for name, given in allowed.items() if given)
@@ -138,6 +163,22 @@ def _sides(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def _explain(found: "sb.Comparison", baseline: Any, candidate: Any, timeout: float | None) -> None:
+    """Add the largest causes of a slowdown. The verdict stands if they cannot be found."""
+    from stepbench.profiling import differences, running
+
+    try:
+        rows = running.why_slower(baseline, candidate, found.step, timeout)[:-1][:SHOWN_CAUSES]
+    except StepbenchError as error:
+        found.details["notes"].append(
+            f"profiling failed, so no cause is known ({str(error)[:160]})"
+        )
+    else:
+        found.causes = [
+            dict(zip(differences.HEADER, r, strict=True)) for r in differences.cells(rows)
+        ]
+
+
 def _ab(args: argparse.Namespace) -> int:
     from stepbench.results import gate
 
@@ -148,6 +189,8 @@ def _ab(args: argparse.Namespace) -> int:
     options |= {"rule_out": allowed, "max_seconds": args.max_seconds}
     found = sb.compare(baseline, {b: candidate}, args.seconds, **options)[b]
     found.option_form = "--{} {}"
+    if found.verdict == found.step.verdict == "slower":
+        _explain(found, baseline, candidate, args.timeout)
     legend = [
         f"{name} is {side.__name__}." for name, side in sides.items() if name != side.__name__
     ]
@@ -163,6 +206,8 @@ def _ab(args: argparse.Namespace) -> int:
             "steps",
             "cautions",
             "unit",
+            "causes",
+            "packages",
         )
         times = {"baseline_s": found.step.baseline, "candidate_s": found.step.candidate}
         whole = found.whole.baseline, found.whole.candidate
@@ -188,9 +233,9 @@ def add(command: NewCommand) -> None:
     watch = command(
         "watch", _watch, "show how long a script's epoch takes, and where the time goes"
     )
-    watch.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [its arguments]"
+    watch.usage = "%(prog)s [options] [torchrun ...] (SCRIPT | -m MODULE) [its arguments]"
     watch.epilog = "These options go before the script. All that follows it is passed on."
-    watch.option("--workers", int, "ranks for a DDP script", 1)
+    watch.option("--workers", int, "start that many ranks, as torchrun would")
     watch.option("--revision", str, "a git commit to run, in place of the working tree")
     watch.switch("--json", JSON)
 

@@ -8,9 +8,10 @@ from stepbench.errors import InputError, whole_number
 from stepbench.experiments import live_sides, rounds, storage
 from stepbench.experiments.fingerprint import Fingerprint
 from stepbench.experiments.measuring import Build, limits, resolve
+from stepbench.jobs import remote
 from stepbench.processes import sharing
 from stepbench.processes.packing import pack
-from stepbench.processes.worker import start_server
+from stepbench.processes.worker import Worker, start_server
 from stepbench.results import record
 from stepbench.results.comparison import THRESHOLD
 from stepbench.schema import ComparisonFields
@@ -36,6 +37,23 @@ def name_sides(
     if baseline_name in others:
         raise InputError(f"a candidate is named {baseline_name!r}, like the baseline; rename it")
     return {baseline_name: baseline, **others}
+
+
+def _note_packages(
+    payloads: Mapping[str, bytes], measured: ComparisonFields, timeout: float
+) -> None:
+    """If a side has an interpreter of its own, note the versions that the sides do not share."""
+    if not any(
+        start.python for each in payloads.values() if (start := getattr(each, "start", None))
+    ):
+        return
+    versions = {}
+    for name, payload in payloads.items():
+        with Worker(payload) as worker:
+            versions[name] = worker.call(remote.probe.packages, timeout=timeout).items()
+    shared = set.intersection(*map(set, versions.values()))
+    for name, own in versions.items():
+        measured["sides"][name]["packages"] = dict(sorted(own - shared))
 
 
 def request(
@@ -73,6 +91,7 @@ def request(
         )
         for name, side in measured["sides"].items():
             side["params"] = {key: record.plain(value) for key, value in params[name].items()}
+        _note_packages(payloads, measured, limit)
         return measured
 
     prints = [Fingerprint(dict(sides), check.unchecked, check.tolerance, steps)] if path else []

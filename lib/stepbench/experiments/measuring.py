@@ -7,15 +7,16 @@ from functools import partial
 from statistics import fmean, quantiles
 from typing import Any
 
-from stepbench import stats
+from stepbench import host, stats
 from stepbench.errors import InputError, MeasurementError, choose, duration
 from stepbench.experiments import whole_runs
 from stepbench.experiments.ceilings import Ceilings
 from stepbench.experiments.reruns import Reruns, checked_count
-from stepbench.experiments.whole_runs import Meanwhile, within_its_steps
+from stepbench.experiments.whole_runs import Meanwhile
 from stepbench.jobs import disturbance, remote
 from stepbench.processes import machine, parallel, sharing
 from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 from stepbench.results.measurement import Measurement
 from stepbench.schema import CaseFields
 from stepbench.timing.clock import Step
@@ -99,6 +100,16 @@ def _in_one_process(
     return case
 
 
+def _on_ranks(payload: bytes, size: int, device: str, seconds: float, timeout: float) -> CaseFields:
+    (kind, _, first), local = device.partition(":"), not parallel.torchrun()
+    last = f"cuda:{int(first or 0) + size - 1}"
+    if local and kind == "cuda" and last not in machine.describe()["devices"]:
+        raise MeasurementError("unsupported", f"this machine has no {size} GPUs from {device} on")
+    with Worker(payload, size) as worker:
+        threads = size if local else 1  # torchrun has set those of its ranks.
+        return worker.call(remote.ranks.run, payload, seconds, device, threads, timeout=timeout)
+
+
 def _look_again(payload: bytes, case: CaseFields, seconds: float, timeout: float) -> None:
     """Add what only a new build of the timed steps can show. If that fails, the times stand."""
 
@@ -126,23 +137,26 @@ def run_packed(
     meanwhile: Meanwhile | None = None,
 ) -> CaseFields:
     """Measure one packed case and return its fields. A failure raises MeasurementError."""
-    if workers > 1:
-        job = {"payload": payload, "seconds": seconds, "timeout": timeout}
-        plain = {name: v for name, v in params.items() if isinstance(v, int | float | str)}
-        job |= {"device": str(params.get("device", "auto")), "name": repr((plain, seconds))}
-        together = partial(within_its_steps, lambda n: parallel.run(job | {"limit": n}, workers))
-        # Under torchrun, the ranks would have to agree on another try.
-        case = together() if parallel.torchrun() else disturbance.undisturbed(together)
-    elif getattr(payload, "first_run", None):
+    if getattr(payload, "first_run", None):
         case = whole_runs.measure(payload, seconds, timeout, meanwhile)
         if case["build_s"] < SLOW_BUILD_S:
             _look_again(payload, case, seconds, timeout)
+    elif workers > 1:
+        plain = {name: v for name, v in params.items() if isinstance(v, int | float | str)}
+        parallel.require_same(repr((plain, seconds)))
+        on = workers, str(params.get("device", "auto"))
+        case = disturbance.undisturbed(partial(_on_ranks, payload, *on, seconds, timeout))
     else:
         case = disturbance.undisturbed(partial(_in_one_process, payload, twin, seconds, timeout))
         _look_again(payload, case, seconds, timeout)
+    size, cores = len(case.get("ranks", ())) // case.get("machines", 1), host.usable_cores()
+    if case["device"] == "cpu" and size * case["flags"]["threads"] > cores:
+        case["notes"].append(f"{size} workers shared {cores} cores")
     device = machine.describe()["devices"].get(case["device"], {})
     ceiling = (
-        ceilings.beside(case) if ceilings and workers == 1 and not case.get("disturbed") else None
+        ceilings.beside(case)
+        if ceilings and "ranks" not in case and not case.get("disturbed")
+        else None
     )
     return {**case, "device_name": device.get("name"), "matmul_flops_per_s": ceiling}
 
@@ -151,7 +165,7 @@ def run_case(
     build: Build, params: dict[str, Any], workers: int, seconds: float, timeout: float, *others: Any
 ) -> CaseFields:
     """Call `run_packed` for a workload that is not packed yet."""
-    payload = pack(build, params, timeout, workers == 1)
+    payload = pack(build, params, timeout, workers)
     return run_packed(payload, params, workers, seconds, timeout, *others)
 
 

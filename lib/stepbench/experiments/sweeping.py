@@ -141,7 +141,7 @@ def _twin(build: Build, case: Case, against: Mapping[str, Any]) -> dict[str, Any
 
 def _packed(build: Build, case: Case, twin: dict[str, Any] | None, timeout: float) -> list[bytes]:
     each = [case.params] if twin is None else [case.params, twin]
-    return [pack(build, params, timeout, case.workers == 1) for params in each]
+    return [pack(build, params, timeout, case.workers) for params in each]
 
 
 def requests(

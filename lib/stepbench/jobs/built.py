@@ -16,7 +16,7 @@ from stepbench.errors import Ended, InputError, StepbenchError
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
 from stepbench.schema import Survey
-from stepbench.timing import census, devices, flags, memory
+from stepbench.timing import census, devices, flags, lockstep, memory
 from stepbench.timing.clock import Clock, Loop, Step
 
 NUMBERS = float, complex, np.ndarray, np.generic
@@ -45,7 +45,7 @@ class Built:
         self.clock, self.peak = clock or Clock(devices.in_use), memory.Peak()
         build, self.params, self.notes = unpack(payload)
         if seed is not None:
-            child.seed(seed)
+            child.seed(seed + lockstep.rank)
         self.build_s = self.clock.warm(lambda: build_step(build, self.params))
         self.step: Step = self.clock.result
         self.clock.finished = 0  # The build was no step.
@@ -60,9 +60,9 @@ class Built:
 _running: list[Built] = []
 
 
-def continued(payload: bytes, clock: Clock | None = None) -> Built:
+def continued(payload: bytes) -> Built:
     """Build the step, unless it is a script's that an earlier job in this process has started."""
-    built = _running[0] if _running else Built(payload, clock)
+    built = _running[0] if _running else Built(payload)
     if isinstance(built.step, Loop):
         _running[:] = [built]
     return built

@@ -10,12 +10,12 @@ from statistics import median
 from typing import Any
 
 from stepbench.errors import Skipping
-from stepbench.jobs import disturbance
+from stepbench.jobs import disturbance, gathering
 from stepbench.jobs.built import Built, check_took_effect, continued, numbers_in, survey
 from stepbench.processes.packing import unpack
 from stepbench.schema import CaseFields, SeriesFields, SeriesStep, Timings
-from stepbench.timing import census, loops, replicas, sampling, sensors, shares
-from stepbench.timing.clock import Clock, Loop, Step, is_uniform
+from stepbench.timing import census, lockstep, loops, replicas, sampling, sensors, shares
+from stepbench.timing.clock import Loop, Step, is_uniform
 
 MAX_STALLS = 16  # A series is timed once, so waiting at every phase of an epoch would inflate it.
 
@@ -49,12 +49,11 @@ def _mean_work(steps: list[Mapping[str, Any]]) -> dict[str, Any]:
 def observe(
     payload: bytes,
     seconds: float,
-    clock: Clock | None = None,
     limit: int | None = None,
     shortening: Shortening | None = None,
 ) -> tuple[CaseFields, Built]:
     """Measure a case in at most `limit` steps. Return its fields, and its step for further use."""
-    load, built, seen = os.getloadavg()[0], continued(payload, clock), list[Any]()
+    load, built, seen = os.getloadavg()[0], continued(payload), list[Any]()
     clock, step, uniform = built.clock, built.step, is_uniform(built.step)
     if shortening and isinstance(step, Loop):
         step.follow(clock, *shortening)
@@ -84,10 +83,10 @@ def observe(
     with replicas.apart():
         ran = survey(step, clock)
         counts: list[Mapping[str, Any]] = [ran]
-        # A few more show whether shapes vary. Every rank finds the same number.
-        more = min(4, int(seconds / 4 / median(timed["samples"])))
+        more = min(4, int(seconds / 4 / median(timed["samples"])))  # to show whether shapes vary
+        more = lockstep.agreed(more if ran["ops"] and not uniform else 0)
         with suppress(Exception):  # The loop may have run out of data. Keep its times.
-            counts += [census.take(step) for _ in range(more if ran["ops"] and not uniform else 0)]
+            counts += [census.take(step) for _ in range(more)]
     check_took_effect(built.params, ran)
     cards = [peaks[name] for name in ran["devices"] if name in peaks and name != "cpu"]
     peak_memory, memory_kind = max(cards, default=peaks.get(ran["device"], (None, None)))
@@ -117,7 +116,7 @@ def observe(
 def run(
     payload: bytes, seconds: float, limit: int | None = None, shortening: Shortening | None = None
 ) -> CaseFields:
-    return observe(payload, seconds, None, limit, shortening)[0]
+    return gathering.case(observe(payload, seconds, limit, shortening)[0])
 
 
 def explore(payload: bytes, seconds: float, shortening: Shortening) -> Any:
@@ -143,7 +142,7 @@ def recount(payload: bytes, covers: list[int], period: int, budget: int) -> Any:
             counts.append(census.take(step))
         else:
             step()
-    return _mean_work(counts)
+    return gathering.combined(_mean_work(counts))
 
 
 def split_again(payload: bytes, timed: Timings) -> Any:
@@ -156,7 +155,8 @@ def split_again(payload: bytes, timed: Timings) -> Any:
     split = shares.again(built.clock, _noting_items(built.step, seen), timed)
     if not isinstance(built.step, Loop):
         return split
-    return {**split, "items": loops.mean_count(seen[timed["covers"][0] - 1 :], timed["period"])}
+    items = loops.mean_count(seen[timed["covers"][0] - 1 :], timed["period"])
+    return gathering.combined({**split, "items": items})
 
 
 def value(payload: bytes) -> Any:

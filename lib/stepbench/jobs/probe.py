@@ -3,7 +3,7 @@
 import platform
 import time
 from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, distributions, version
 from typing import Any
 
 import torch
@@ -62,6 +62,14 @@ def describe() -> dict[str, Any]:
         "versions": versions,
         "flags": flags.read(),
     }
+
+
+def packages() -> dict[str, str]:
+    """The version of each package that would be imported here."""
+    found = {
+        str(each.name).lower().replace("_", "-"): each.version for each in [*distributions()][::-1]
+    }
+    return found | {"python": platform.python_version(), "torch": str(torch.__version__)}
 
 
 def _matmul_rate(device: str, dtype: str) -> float:

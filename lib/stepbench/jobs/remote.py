@@ -8,7 +8,7 @@ mypy sees the real modules, so it checks the arguments and the result of such a 
 
 from typing import TYPE_CHECKING
 
-__all__ = ["case", "pairs", "probe", "round_runner"]
+__all__ = ["case", "pairs", "probe", "ranks", "round_runner"]
 
 
 class Module:
@@ -24,6 +24,6 @@ class Module:
 
 
 if TYPE_CHECKING:
-    from stepbench.jobs import case, pairs, probe, round_runner
+    from stepbench.jobs import case, pairs, probe, ranks, round_runner
 else:
     globals().update({name: Module(f"stepbench.jobs.{name}") for name in __all__})

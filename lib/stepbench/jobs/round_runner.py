@@ -9,21 +9,22 @@ from pkgutil import resolve_name
 from typing import Any
 
 from stepbench import host
+from stepbench.jobs import gathering
 from stepbench.jobs.built import Built, numbers_in
 from stepbench.jobs.case import Shortening
 from stepbench.schema import ScriptFields, SideRound
-from stepbench.timing import loops, phases, sampling, shares
+from stepbench.timing import lockstep, loops, phases, sampling, shares
 from stepbench.timing.clock import Loop, Sample
 
 MAX_BURST_STEPS = 25
-IDLE_THREADS = ("Inductor", "tqdm")  # They only wait for a compiler or watch a progress bar.
+IDLE_THREADS = ("Inductor", "tqdm", "stepbench")  # They only wait for a compiler, or watch.
 
 
 class _Side:
     def __init__(self, payload: bytes, core: int | None) -> None:
         # Cores differ, on shared machines by 10% and more, so both sides start from the same one.
-        self.core = core
-        host.move_to_core(core)
+        self.core = core if lockstep.size == 1 else None
+        host.move_to_core(self.core)
         # Every fork starts with one heap, whose layout would favour the same side in every round.
         sizes = random.SystemRandom()
         self.padding = [bytearray(int(2 ** sizes.uniform(9, 17))) for _ in range(32)][::2]
@@ -106,7 +107,8 @@ def finished() -> int:
 def followed() -> tuple[ScriptFields, float | None] | None:
     """If the side is a script, return how it was followed, and the samples in its mean step."""
     script = getattr(_side.built.step, "script", None)
-    return (script(), loops.mean_count(_side.items[1:], 1)) if script else None
+    counted = gathering.combined({"items": loops.mean_count(_side.items[1:], 1)})
+    return (script(), counted["items"]) if script else None
 
 
 def _works_in_background() -> bool:
@@ -135,7 +137,7 @@ def observe(device: str, period: int | None) -> SideRound:
         found["shares"] = split
     result = clock.result if result is None else result  # A script's unmarked steps have none.
     found["nan"] = any(bool(each.isnan().any()) for each in numbers_in(result))
-    return found
+    return gathering.combined(found)
 
 
 def finish() -> SideRound:

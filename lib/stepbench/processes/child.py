@@ -16,7 +16,7 @@ import torch
 
 from stepbench import host, inputs, text
 from stepbench.errors import Ended, StepbenchError, Unsupported
-from stepbench.timing import flags
+from stepbench.timing import flags, lockstep
 
 OUT_OF_MEMORY = (
     "out of memory",
@@ -29,13 +29,15 @@ OUT_OF_MEMORY = (
     "find was unable to find an engine",  # cuDNN's search swallows the real error.
 )
 MEASURING, WORKLOADS = (inputs.PACKAGE, "<frozen runpy>"), f"{inputs.PACKAGE}workloads"
+NOTHING = pickle.dumps((None, None))  # the answer of a call that returns None
 
+calls: Connection  # to the client
 inherited: dict[str, Any] = {}  # the client's settings that are not torch's defaults
 
 
 def adopt(
     cwd: str,
-    path: list[str],
+    path: list[str] | None,
     argv: list[str],
     environ: dict[str, str],
     wanted: dict[str, Any] | None,
@@ -43,9 +45,10 @@ def adopt(
     """Copy the calling process's current state, which may have changed since the server started.
 
     `wanted` holds its torch settings. With None, torch's defaults stay, even the thread count.
+    A worker of another interpreter gets no `path`.
     """
     os.chdir(cwd)
-    sys.path[:], sys.argv[:] = path, argv
+    sys.path[:], sys.argv[:] = path or sys.path, argv
     invalidate_caches()
     for name in os.environ.keys() - environ.keys() - host.SET_BY_TORCH:
         del os.environ[name]
@@ -62,16 +65,17 @@ def adopt(
     flags.apply(wanted)
 
 
-def seed_host(value: int) -> None:
+def seed_host(value: int, for_numpy: int | None = None) -> None:
     """Seed Python's and NumPy's numbers, with the generators that are later made without a seed."""
     random.seed(value)
-    np.random.seed(value)
+    np.random.seed(value := value if for_numpy is None else for_numpy)
     vars(np.random.bit_generator)["randbits"] = random.Random(value).getrandbits
 
 
-def seed(value: int) -> None:
-    seed_host(value)
-    torch.manual_seed(value)
+def seed(value: int, offsets: tuple[int, ...] = (0, 0, 0)) -> None:
+    """Seed the numbers of Python, NumPy and torch, each with its offset."""
+    seed_host(value + offsets[0], value + offsets[1])
+    torch.manual_seed(value + offsets[2])
 
 
 def classify(error: BaseException) -> tuple[str, str]:
@@ -104,27 +108,40 @@ def _frames(error: BaseException) -> list[dict[str, Any]]:
 
 def failure_of(error: BaseException) -> dict[str, Any]:
     """Describe an error in plain values, from which `worker.error_from` makes the caller's."""
+    error = error.error if isinstance(error, lockstep.Broken) else error
     status, reason = classify(error)
     steps = error.steps if isinstance(error, Ended) else None
     failure = {"status": status, "reason": reason, "ended_after": steps, "frames": _frames(error)}
     return failure | {"skipped": getattr(error, "stepbench_skipped", None)}
 
 
+def answer(request: bytes) -> bytes:
+    """Run a call, and return its pickled result. Among ranks, that is the result of rank 0."""
+    function, args = pickle.loads(request)
+    del request
+    function = resolve_name(function) if isinstance(function, str) else function
+    result = function(*args)
+    flush()
+    return pickle.dumps((lockstep.agreed(result), None))
+
+
+def flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+
+
 def main(descriptor: int) -> None:
+    global calls
     calls = Connection(descriptor)
     while True:
         try:
-            request = calls.recv_bytes()
+            requests = [calls.recv_bytes()]
         except EOFError:
             os._exit(0)
         try:
-            function, args = pickle.loads(request)
-            del request
-            function = resolve_name(function) if isinstance(function, str) else function
-            answer = pickle.dumps((function(*args), None))
+            reply = answer(requests.pop())  # No other reference keeps it in memory.
         except BaseException as error:  # sys.exit() in a workload is a failure like any other.
-            answer = pickle.dumps((None, failure_of(error)))
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        calls.send_bytes(answer)
+            reply = pickle.dumps((None, failure_of(error)))
+            flush()
+        calls.send_bytes(reply)

@@ -10,7 +10,7 @@ import marshal
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -32,7 +32,7 @@ class Guard(Protocol):
     """Confines a script's fork server, and so its workers."""
 
     def launch(
-        self, descriptor: int, folder: str, variables: Mapping[str, str]
+        self, descriptor: int, folder: str, start: "Start"
     ) -> tuple[list[str], dict[str, str]]:
         """Return the command and the environment that start a server which writes in `folder`."""
 
@@ -46,6 +46,8 @@ class Start(NamedTuple):
     variables: tuple[tuple[str, str], ...]
     modules: tuple[str, ...]  # to import once; "module:function" calls the function too
     guard: Guard
+    python: str | None = None  # if it is another interpreter than the caller's
+    ranks: int = 0  # that a launcher starts
 
 
 class FirstRun(TypedDict):
@@ -65,6 +67,12 @@ class Payload(bytes):
 
     def __reduce__(self) -> Any:
         return bytes, (bytes(self),)
+
+
+def ranks_of(payload: bytes) -> int:
+    """Return how many processes run a script's payload."""
+    start: Start | None = getattr(payload, "start", None)
+    return max(1, start.ranks if start else 1)
 
 
 def settings_of(module: ModuleType) -> dict[str, Any]:
@@ -136,7 +144,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def prepared(
-    function: Callable[..., Any], params: Any, timeout: float = 600, alone: bool = True
+    function: Callable[..., Any], params: Any, timeout: float = 600, workers: int = 1
 ) -> Callable[..., Any]:
     """Let a workload such as a script get ready for workers, which may mean running it once."""
     masking.remember(params, getattr(function, "keywords", None))  # An error may print them.
@@ -144,14 +152,14 @@ def prepared(
     if isinstance(function, partial) and not function.args and isinstance(params, dict):
         inner, given = function.func, function.keywords | params
     prepare = getattr(type(inner), "prepare_for_workers", None)
-    return prepare(inner, given, timeout, alone) if prepare and type(given) is dict else function
+    return prepare(inner, given, timeout, workers) if prepare and type(given) is dict else function
 
 
 def pack(
-    function: Callable[..., Any], params: Any, timeout: float = 600, alone: bool = True
+    function: Callable[..., Any], params: Any, timeout: float = 600, workers: int = 1
 ) -> Payload:
-    """Pickle a user's function and its parameters for a worker, or for several if not `alone`."""
-    function = prepared(function, params, timeout, alone)
+    """Pickle a user's function and its parameters for a worker, which may have several ranks."""
+    function = prepared(function, params, timeout, workers)
     module = sys.modules.get(getattr(function, "__module__", None) or "__main__")
     # A file loaded by its path cannot be imported by name, so its code has to travel.
     by_value = (

@@ -1,27 +1,46 @@
-"""Measuring a case with several workers: on this machine, or as one rank under torchrun."""
+"""The caller's side of a job with ranks: on this machine, or as one of them under torchrun."""
 
 import itertools
 import json
 import os
 import re
-import sys
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from stepbench import host
-from stepbench.errors import InputError, MeasurementError, StepbenchError, whole_number
-from stepbench.processes import machine
-from stepbench.processes.worker import Worker, error_from
-from stepbench.schema import CaseFields
+from stepbench import host, text
+from stepbench.errors import InputError, StepbenchError, whole_number
+from stepbench.timing import lockstep
 
-LAUNCH, JOIN = "stepbench.jobs.launcher:local", "stepbench.jobs.launcher:joined"
 MAX_LOCAL, MAX_WORKERS = 64, 4096
+FAILED, CANCELLED = "failed", 75  # a key in the store, and the exit code of a rank that saw it
 # What the other ranks report when one has gone.
-PEER_LOST = re.compile(r"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport")
-CANCELLED = re.compile(r"exited with code 75|signal 15\b")
+ECHO = re.compile(
+    rf"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport|{lockstep.ALONE}|"
+    rf"(?P<ended>exited with code {CANCELLED}|signal 15\b)"
+)
+PULSE_S, STILL_S = 0.5, 2.0  # A rank writes its state so often, and hangs if that stays so long.
+MEETING_S, ANSWERING_S = 900.0, 30.0  # for the other machines to start a job, and to end a call
 
-_cases = itertools.count()
+Failure = dict[str, Any]  # as `child.failure_of` describes it
+
+_exchanges = itertools.count()
+
+
+class State(NamedTuple):
+    """Where a rank's main thread is."""
+
+    place: str | None  # the user's innermost line
+    between_steps: bool  # It waits for the other ranks there.
+    collectives: int  # that it has begun
+    in_library: bool  # It is inside torch.distributed.
+    since: float
+    written: float
 
 
 def torchrun() -> tuple[int, int] | None:
@@ -39,81 +58,139 @@ def check(workers: Any) -> int:
     return count
 
 
-def _cause(outcomes: list[dict[str, Any]]) -> MeasurementError | None:
-    """If any rank failed, return the failure that most likely caused the others."""
-
-    def innocence(rank: int) -> tuple[bool, ...]:
-        echoes = (bool(words.search(outcomes[rank]["reason"])) for words in (CANCELLED, PEER_LOST))
-        return outcomes[rank]["status"] != "oom", *echoes
-
-    failed = [rank for rank, outcome in enumerate(outcomes) if outcome["status"] != "ok"]
-    if not failed:
-        return None
-    rank = min(failed, key=innocence)
-    error = error_from(outcomes[rank] | {"reason": f"rank {rank}: {outcomes[rank]['reason']}"})
-    error.transient = True
-    return error
-
-
-def _local(job: dict[str, Any], size: int) -> CaseFields:
-    found = machine.describe()["devices"]
-    kind, _, first = job["device"].partition(":")
-    if kind == "cuda" and f"cuda:{int(first or 0) + size - 1}" not in found:
-        raise MeasurementError(
-            "unsupported", f"this machine has no {size} GPUs from {job['device']} on"
-        )
-    # The launcher asks for accelerators, after which a fork could not use them.
-    start = "fork" if sys.platform == "linux" and len(found) == 1 else "spawn"
-    with Worker(job["payload"]) as worker:
-        os.makedirs(folder := f"{worker.scratch}/t/ranks")
-        outcomes = worker.call(LAUNCH, job, size, folder, start, timeout=job["timeout"])
-        if cause := _cause(outcomes):
-            raise worker.with_output(cause)
-    case: CaseFields = outcomes[0]["case"]
-    if case["device"] == "cpu" and size * case["flags"]["threads"] > host.usable_cores():
-        case["notes"].append(f"{size} workers shared {host.usable_cores()} cores")
-    return case
+def death(code: int | None, oom_kills: int) -> Failure:
+    """Describe a process's end with this exit code. `oom_kills` was counted before its start."""
+    if host.ran_out_of_memory(code, oom_kills):
+        reason = "the system ran out of memory and killed the process"
+        return {"status": "oom", "reason": reason, "died": True, "transient": True}
+    how = "lost its fork server" if code is None else host.ending(code)
+    return {"status": "error", "reason": f"the process {how}", "died": True}
 
 
 @cache
 def _store() -> Any:
     import torch.distributed as dist
 
-    return next(dist.rendezvous("env://"))[0]
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    return dist.PrefixStore(f"stepbench/{attempt}", next(dist.rendezvous("env://"))[0])
 
 
-def _joined(job: dict[str, Any], rank: int, size: int) -> CaseFields:
-    prefix = f"stepbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_cases)}"
-
-    def exchange(topic: str, value: Any) -> list[Any]:
-        keys = [f"{prefix}/{topic}/{each}" for each in range(size)]
-        try:
-            _store().set(keys[rank], json.dumps(value))
-            _store().wait(keys, timedelta(seconds=job["timeout"] + 300))
+def exchange(value: Any, seconds: float = MEETING_S) -> list[Any]:
+    """Under torchrun, return the plain value that each rank's process gives."""
+    rank, size = torchrun() or (0, 1)
+    number, missing = next(_exchanges), "the first machine"
+    keys = [f"{number}/{each}" for each in range(size)]
+    with suppress(RuntimeError):
+        _store().set(keys[rank], json.dumps(value))
+        with suppress(RuntimeError):
+            _store().wait(keys, timedelta(seconds=seconds))
+        if not (absent := [n for n, key in enumerate(keys) if not _store().check([key])]):
             return [json.loads(_store().get(key)) for key in keys]
-        except RuntimeError:
-            raise StepbenchError(
-                "lost contact with another machine; finished cases are stored"
-            ) from None
+        missing = f"rank {absent[0]}"
+    raise StepbenchError(f"lost contact with {missing}; finished cases are stored")
 
-    if len(set(exchange("case", job.pop("name")))) > 1:
+
+def require_same(name: str) -> None:
+    if torchrun() and len(set(exchange(name))) > 1:
         raise InputError("the ranks ask for different cases; run one command on every machine")
-    outcome: dict[str, Any] = {"status": "ok"}
-    try:
-        with Worker(job["payload"]) as worker:
-            case: CaseFields = worker.call(JOIN, job, prefix, timeout=job["timeout"])
-    except MeasurementError as error:
-        outcome = {"status": error.status, "reason": error.reason, "ended_after": error.ended_after}
-        _store().set(f"{prefix}/failed", "1")
-    if cause := _cause(exchange("outcome", outcome)):
-        raise cause
-    return case
 
 
-def run(job: dict[str, Any], size: int) -> CaseFields:
-    """Measure a case on `size` ranks.
+def _hanging(states: Sequence[dict[str, Any] | None]) -> str | None:
+    """Name the ranks for which the others wait: those that are silent, or have got least far."""
+    known = {rank: state for rank, state in enumerate(states) if state}
+    least = min((state["progress"] for state in known.values()), default=None)
+    behind = [rank for rank, state in known.items() if state["progress"] == least]
+    waiting = [state for rank, state in known.items() if rank not in behind]
+    if not known or min(state["still_s"] for state in waiting or known.values()) < STILL_S:
+        return None
+    first = known[behind[0]]
+    if not waiting:
+        return first["place"] and f"all ranks have stopped, and rank 0 is at {first['place']}"
+    what = f"hangs at {first['place']}" if first["place"] else "hangs"
+    more = f" and {text.count(len(behind) - 1, 'more rank')}" if behind[1:] else ""
+    what = what if first["progress"][0] else "does not respond"
+    return f"rank {behind[0]} {what}, and the others wait for it{more}"
 
-    `job` holds the `payload`, its `name` and `device`, `seconds`, `timeout` and maybe `limit`.
-    """
-    launched = torchrun()
-    return _joined(job, *launched) if launched else _local(job, size)
+
+def cause(
+    failures: Sequence[Failure | None], states: Sequence[dict[str, Any] | None]
+) -> Failure | None:
+    """If any rank has failed, return the failure that most likely caused the others."""
+
+    def innocence(rank: int) -> tuple[bool, ...]:
+        failure = failed[rank]
+        echo = ECHO.search(failure["reason"])
+        late = failure["status"] == "timeout"
+        return failure["status"] != "oom", bool(echo and echo["ended"]), bool(echo), late
+
+    if not (failed := {rank: each for rank, each in enumerate(failures) if each}):
+        return None
+    first = failed[rank := min(failed, key=innocence)]
+    late = first["status"] == "timeout"
+    reason = first["reason"] if late else f"rank {rank}: {first['reason']}"
+    if (late or "Timed out" in reason) and (hanging := _hanging(states)):
+        reason = f"{hanging}; {reason}"
+    return first | {"reason": reason, "transient": True}
+
+
+class Ranks:
+    """The ranks that one worker becomes. `start` is the call that makes them."""
+
+    def __init__(self, size: int, scratch: str) -> None:
+        self.size, self.folder, self.launched = size, f"{scratch}/ranks", torchrun()
+        os.mkdir(self.folder)
+        self.start: tuple[Any, ...] = "stepbench.jobs.launcher:local", size, self.folder
+        if self.launched:
+            self.key = f"job {next(_exchanges)}"
+            exchange(None)
+            prefix = f"stepbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{self.key}"
+            self.start = "stepbench.jobs.launcher:joined", prefix, self.folder
+
+    def _read(self, rank: int, kind: str) -> Any:
+        with suppress(OSError, ValueError):
+            return json.loads(Path(self.folder, f"{rank}.{kind}").read_text())
+
+    def _state(self, rank: int) -> dict[str, Any] | None:
+        """Return a rank's state in terms that hold on any machine's clock."""
+        if not (written := self._read(rank, "state")):
+            return None
+        state, now = State(*written), time.time()
+        progress = [now - state.written < STILL_S, *state[1:4]]
+        return {"place": state.place, "progress": progress, "still_s": now - state.since}
+
+    def outcome(self, own: Failure | None) -> Failure | None:
+        """Return how a call has failed on any rank, given how it did in this worker."""
+        if self.launched:
+            state = own and self._state(self.launched[0])
+            with suppress(RuntimeError):
+                _ = own and _store().set(f"{self.key}/{FAILED}", "1")
+            return cause(*zip(*exchange((own, state), ANSWERING_S), strict=True))
+        if not own:
+            return None
+        failures = [self._read(rank, "failure") for rank in range(self.size)]
+        if not any(failures) and own["status"] != "timeout":
+            return own
+        return cause(failures if any(failures) else [own], list(map(self._state, range(self.size))))
+
+
+class Peers(NamedTuple):
+    """What a script's rank under torchrun may reach."""
+
+    launchers: tuple[int, ...] = ()  # The job's processes on this machine descend from these.
+    addresses: tuple[str, ...] = ()  # of its machines
+    master: str = ""  # as numbers, since a script cannot look up a name
+    port: int = 0  # of its store
+
+
+@cache
+def peers() -> Peers:
+    import psutil
+
+    interfaces = (each for some in psutil.net_if_addrs().values() for each in some)
+    own = [i.address for i in interfaces if i.family in (socket.AF_INET, socket.AF_INET6)]
+    every = exchange((machine := socket.gethostname(), os.getppid(), own))
+    name, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    master = str(min(socket.getaddrinfo(name, port))[4][0])
+    launchers = {pid for host_name, pid, _ in every if host_name == machine}
+    addresses = {master, *(address for *_, some in every for address in some)}
+    return Peers(tuple(launchers), tuple(addresses), master, port)

@@ -38,11 +38,16 @@ DRIVER_FILES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg", "/dev/dri/")
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def command(module: str, descriptor: int) -> list[str]:
-    """A command line that calls `module.main(descriptor)` with this process's import path."""
+def command(module: str, descriptor: int, python: str | None = None) -> list[str]:
+    """A command line that calls `module.main(descriptor)`.
+
+    It has this process's interpreter and import path, or another `python` with its own.
+    """
+    call = f"import {module} as m; m.main({descriptor})"
+    if python:
+        return [python, "-P", "-c", call]
     path = [entry for entry in sys.path if isinstance(entry, str) and entry]
-    code = f"import sys; sys.path[:] = sys.argv[1:]; import {module} as m; m.main({descriptor})"
-    return [sys.executable, "-c", code, *path]
+    return [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; {call}", *path]
 
 
 def _import_for_script(names: list[str]) -> bool:
@@ -69,9 +74,13 @@ def _preload() -> bool:
         return False
     gc.collect()
     gc.freeze()  # Otherwise looking for a workload's objects would visit all of torch's.
-    # An open GPU driver does not survive a fork either, and an import may have opened one.
-    opened = (os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir())
-    return not any(name.startswith(DRIVER_FILES) for name in opened)
+    return can_fork()
+
+
+def can_fork() -> bool:
+    """An open GPU driver does not survive a fork, and an import may have opened one."""
+    opened = (os.path.realpath(entry) for entry in Path("/proc/self/fd").glob("*"))
+    return sys.platform == "linux" and not any(name.startswith(DRIVER_FILES) for name in opened)
 
 
 def adopt_orphans() -> None:

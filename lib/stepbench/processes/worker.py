@@ -18,8 +18,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
 from stepbench import host, progress, text
-from stepbench.errors import Interrupted, MeasurementError, StepbenchError
-from stepbench.processes import server, temporary
+from stepbench.errors import Interrupted, MeasurementError, Skipping, StepbenchError
+from stepbench.processes import parallel, server, temporary
 from stepbench.processes.packing import SCRATCH, Start
 
 START_TIMEOUT_S = 300.0  # importing torch from a cold network file system
@@ -40,8 +40,7 @@ class _Server:
             command, environ = server.command(server.__name__, theirs.fileno()), None
             self.folder = temporary.Folder() if start else None  # for its workers' scratch folders
             if start and self.folder:
-                where = theirs.fileno(), self.folder.path
-                command, environ = start.guard.launch(*where, dict(start.variables))
+                command, environ = start.guard.launch(theirs.fileno(), self.folder.path, start)
                 modules.write(" ".join(start.modules).encode())
                 modules.seek(0)
             self.process = subprocess.Popen(
@@ -119,7 +118,9 @@ def _with_source(frames: Sequence[dict[str, Any]]) -> str:
 def error_from(failure: Mapping[str, Any]) -> MeasurementError:
     """Return the error for what `child.failure_of` has described."""
     error = MeasurementError(failure["status"], failure["reason"])
-    error.ended_after, error.skipped = failure.get("ended_after"), failure.get("skipped")
+    error.ended_after, skipped = failure.get("ended_after"), failure.get("skipped")
+    error.skipped = Skipping(*skipped) if skipped else None
+    error.died, error.transient = "died" in failure, "transient" in failure
     if failure.get("frames"):
         error.add_note(_with_source(failure["frames"]))
     return error
@@ -130,9 +131,12 @@ class Worker:
 
     If the `payload` that it will run is a script, it starts as that asks, and as a script does:
     with torch's default settings. Its output is then shown only with an error.
+
+    With `ranks`, or a script's own, every call runs on that many processes. A failure ends them.
     """
 
-    def __init__(self, payload: bytes = b"") -> None:
+    def __init__(self, payload: bytes = b"", ranks: int = 0) -> None:
+        self._ranks: parallel.Ranks | None = None
         self._start: Start | None = getattr(payload, "start", None)
         self._forker = forker = start_server(self._start)
         forker.workers += 1
@@ -165,8 +169,12 @@ class Worker:
                 environ |= dict(self._start.variables)
                 environ |= dict.fromkeys((SCRATCH, "TMPDIR"), self.scratch)
             flags = None if self._start else current_flags()
-            state = os.getcwd(), sys.path, sys.argv, environ, flags
+            path = None if self._start and self._start.python else sys.path
+            state = os.getcwd(), path, sys.argv, environ, flags
             self.call("stepbench.processes.child:adopt", *state, timeout=START_TIMEOUT_S)
+            if ranks := self._start.ranks if self._start else ranks:
+                self._ranks = parallel.Ranks(ranks, self.scratch)
+                self.call(*self._ranks.start, timeout=START_TIMEOUT_S)
         except BaseException:
             self.close()
             raise
@@ -201,12 +209,15 @@ class Worker:
         try:
             self._wait(timeout)
             answer, failure = self._calls.recv()
+        except TimeoutError:
+            reason = f"not finished after {timeout:g} s; raise the timeout if it is only slow"
+            failure = {"status": "timeout", "reason": reason}
         except (EOFError, ConnectionError):
-            raise self.with_output(self._death()) from None
+            failure = self._death()
         except KeyboardInterrupt:
             raise Interrupted from None
-        if failure:
-            raise self.with_output(error_from(failure))
+        if failure := self._ranks.outcome(failure) if self._ranks else failure:
+            raise self._with_output(error_from(failure))
         return answer
 
     def _wait(self, timeout: float) -> None:
@@ -222,10 +233,9 @@ class Worker:
             if self._life in ready:
                 raise EOFError
             if time.monotonic() >= deadline:
-                reason = f"not finished after {timeout:g} s; raise the timeout if it is only slow"
-                raise self.with_output(MeasurementError("timeout", reason))
+                raise TimeoutError
 
-    def with_output(self, error: MeasurementError) -> MeasurementError:
+    def _with_output(self, error: MeasurementError) -> MeasurementError:
         """Return the error, with what was refused and the last output if this runs a script."""
         if not self._start:
             return error
@@ -262,18 +272,12 @@ class Worker:
                 line += byte
         return int(line) if line.endswith(b"\n") else None
 
-    def _death(self) -> MeasurementError:
-        code = self._read_number(30)
-        if host.ran_out_of_memory(code, self._oom_kills):
-            error = MeasurementError("oom", "the system ran out of memory and killed the process")
-            error.transient = True
-        else:
-            how = "lost its fork server" if code is None else host.ending(code)
-            last = self._output.decode(errors="replace").strip().rpartition("\n")[2]
-            said = f"; its last output: {text.anonymous(last)[:200]}" if last else ""
-            error = MeasurementError("error", f"the process {how}{said}")
-        error.died = True
-        return error
+    def _death(self) -> parallel.Failure:
+        failure = parallel.death(self._read_number(30), self._oom_kills)
+        last = self._output.decode(errors="replace").strip().rpartition("\n")[2]
+        if last and failure["status"] != "oom":
+            failure["reason"] += f"; its last output: {text.anonymous(last)[:200]}"
+        return failure
 
     def close(self) -> None:
         """End the process, and wait until its memory is free for the next one."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from stepbench.profiling import places, timeline
+from stepbench.profiling import places, spending, timeline
 from stepbench.profiling.allocations import Allocations
 from stepbench.profiling.causes import Search
 from stepbench.profiling.places import BACKWARD, FORWARD, Places, Sites
@@ -87,7 +87,7 @@ class Analysis:
     def fields(self) -> dict[str, Any]:
         slices, steps = self.slices, self.steps
         seconds, total = slices.seconds, float(slices.seconds.sum())
-        causes = Search(self.trace, steps, self.places, slices).all()
+        causes = (search := Search(self.trace, steps, self.places, slices)).all()
         busy = float(seconds[slices.kernel != NONE].sum()) if self.on_device else None
         talks = slices.communicating
         exposed = float(seconds[talks & ~slices.computing].sum()) if talks.any() else None
@@ -108,6 +108,7 @@ class Analysis:
             "exposed_communication_s": exposed,
             "peak_memory": self.allocations.peak(),
             "places": self._rows() if self.places.sites.known else [],
+            "spent": spending.rows(slices, steps, self.places, search.waits),
             "causes": [*causes, *self.allocations.growth()],
             "cautions": list(steps.cautions),
             "outer_lines": self._outer_lines(),

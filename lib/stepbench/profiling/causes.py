@@ -33,6 +33,7 @@ class Search:
         self.trace, self.steps, self.places, self.slices = trace, steps, places, slices
         self.on_device, self.count = not steps.kernels.empty, steps.count or 1
         self.operators = self._placed(steps.within(steps.operators))
+        self.waits: pd.DataFrame | None = None  # the calls in which the host waited for the device
         # The host's time that no cause has claimed yet.
         self.free = slices.seconds[slices.host & slices.part.isin([FORWARD, BACKWARD, "transfer"])]
 
@@ -70,6 +71,7 @@ class Search:
         calls = calls.assign(within=np.where(names == "", calls.name.astype(object), names))
         for kind, found in (("copies", calls[copying]), ("sync", calls[waits & ~copying])):
             if len(found):
+                self.waits = found if kind == "sync" else None
                 gain = min(found.seconds.sum() / self.count, self.free.sum())
                 self.free = self.free * (1 - gain / (self.free.sum() or 1))
                 if kind == "copies":

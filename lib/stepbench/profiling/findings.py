@@ -37,6 +37,7 @@ WORDS = {
     "{remedy}",
     "communication": "Communication is not hidden behind computing for {spent}, which includes "
     "waiting for slower ranks. Try a larger batch, or accumulate gradients under no_sync().",
+    "straggler": "Rank {count} holds up the others by {spent}{detail}{here}.",
     "compiling": "torch.compile compiles or recompiles during the steps, for {spent}{at}. "
     "If they are not the first steps, TORCH_LOGS=recompiles says why.",
     "recompiled": "torch.compile recompiled {place} {count} times after the first step{aside}. "
@@ -135,6 +136,7 @@ def _words(cause: Cause, span: Span) -> str:
         count=_number(count),
         times=f"{'once' if count == 1 else f'{_number(count)} times'} {each}",
         place=place,
+        here=f" at {place}" if place else "",
         at=f", {'most of all ' * (count > 1)}at {place}" if place else "",
         made=f" that were made at {place}" if place else "",
         detail=detail,
@@ -217,7 +219,9 @@ def _between_steps(course: CourseFields) -> Iterator[Cause]:
 
 def _can_be_changed(cause: Cause, outer_lines: Sequence[str], span: Span) -> bool:
     """A line that runs a library's whole loop cannot be, unless that has an argument for it."""
-    if not any(f"{line} " in f"{cause['place']} " for line in outer_lines):
+    if cause["kind"] == "straggler" or not any(
+        f"{line} " in f"{cause['place']} " for line in outer_lines
+    ):
         return True
     if cause["kind"] == "sync":
         return span.remedy("sync") != REMEDIES["sync"]
@@ -240,7 +244,7 @@ def ranked(
         causes = [cause for cause in causes if cause is not dropped]
     explained = pd.Series({c.get("row"): c["seconds"] for c in causes}, dtype=float)
     causes += [c for c in _slow_rows(tables, span) if explained.get(c["row"], 0) < c["seconds"] / 3]
-    causes.sort(key=lambda cause: (cause["kind"] not in URGENT, -cause["seconds"]))
+    causes.sort(key=lambda cause: (cause["kind"] not in (*URGENT, "straggler"), -cause["seconds"]))
     return [_finding(cause, span) for cause in causes[:MAX_FINDINGS]]
 
 

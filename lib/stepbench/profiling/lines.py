@@ -18,7 +18,7 @@ from stepbench import inputs, text
 from stepbench.inputs import name_of
 from stepbench.jobs.built import continued
 from stepbench.schema import Line
-from stepbench.timing import phases
+from stepbench.timing import lockstep, phases
 
 PROMPTS = ("<stdin", "<python-input", "<ipython-input")  # Other such names are of generated code.
 INTERVAL_S = 0.001
@@ -128,4 +128,5 @@ def take(payload: bytes, first: int, count: int) -> list[Line]:
     ]
     # An evaluation's marks may lie outside the loop, and a backward pass never does.
     inside = {"backward"} if "backward" in opened else set(opened) - {phases.OTHER}
+    outside = [sample for each in lockstep.gather(outside) for sample in each]
     return blame(outside, [stack for name, stack in marks if stack and name in inside])

@@ -2,14 +2,15 @@
 
 import json
 from dataclasses import dataclass, field, replace
+from operator import mul
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from stepbench import text
-from stepbench.errors import choose, duration
-from stepbench.profiling import findings, layers
+from stepbench.errors import InputError, choose, duration
+from stepbench.profiling import differences, findings, layers
 from stepbench.profiling.causes import Cause
 from stepbench.schema import CaseFields
 
@@ -71,6 +72,8 @@ class Profile:
         places: The numbers behind `layers`.
         causes: The numbers behind `findings`.
         files: The numbers behind `ranks`.
+        spent: The numbers behind `against`.
+        rank: Of a job's ranks, the one that this describes: that which holds up the others, or 0.
         outer_lines: The lines under which a library updates the weights. It may run its loop there.
     """
 
@@ -98,6 +101,8 @@ class Profile:
     causes: list[Cause] = field(default_factory=list)
     files: list[dict[str, Any]] = field(default_factory=list)
     outer_lines: list[str] = field(default_factory=list)
+    spent: list[dict[str, Any]] = field(default_factory=list)
+    rank: int | None = None
 
     def __post_init__(self) -> None:
         # Format 1 stores only the first five fields, with NaN for no busy share.
@@ -132,8 +137,31 @@ class Profile:
 
     @property
     def ranks(self) -> pd.DataFrame:
-        """A row for each trace of a folder."""
+        """A row for each rank of a job, or each trace of a folder."""
         return pd.DataFrame(self.files)
+
+    def against(self, old: "Profile") -> pd.DataFrame:
+        """Return the layers, lines, kernels and phases that account for the change from `old`.
+
+        The largest comes first, and `change_s` adds up to the change in the step. If no part has
+        changed beyond its noise, the table is empty. Its `plot()` draws it.
+        """
+        if not isinstance(old, Profile):
+            raise InputError(
+                "against takes a profile, as in sb.profile(new).against(sb.profile(old))"
+            )
+        if not (self.spent and old.spent):
+            raise InputError("a profile without times by place cannot be compared; take it again")
+        if not (self.steps and old.steps):
+            raise InputError(
+                "a trace shows no steps, so it may cover other work than the other; give the "
+                "profiler a schedule, and call its step() in your loop"
+            )
+        if self.saved != old.saved:
+            raise InputError(
+                "only a saved trace holds the profiler's own cost; give two traces or two workloads"
+            )
+        return differences.table(old.spent, self.spent)
 
     def scaled(self, step_s: float) -> "Profile":
         """Return this profile for a step time that was measured elsewhere, such as in a sweep.
@@ -164,7 +192,13 @@ class Profile:
             c if c["kind"] in findings.URGENT else c | {"seconds": c["seconds"] * of_host}
             for c in self.causes
         ]
-        return replace(self, **changed, places=places, causes=causes)
+        factors = [of_host if row["on_host"] else of_rest for row in self.spent]
+        rest = step_s / (sum(map(mul, factors, (row["seconds"] for row in self.spent))) or 1)
+        spent = [
+            row | {name: row[name] * by * rest for name in ("seconds", "noise")}
+            for row, by in zip(self.spent, factors, strict=True)
+        ]
+        return replace(self, **changed, places=places, causes=causes, spent=spent)
 
     @property
     def verdict(self) -> str:
@@ -195,6 +229,8 @@ class Profile:
             for name, value in times.items()
             if value is not None
         ]
+        if self.rank is not None:
+            rows.append(("ranks", f"{len(self.files)}, and these figures are of rank {self.rank}"))
         if self.peak_memory is not None:
             rows.append(("peak memory", f"{text.memory(self.peak_memory)} ({self.memory_kind})"))
         if self.overhead is not None:
@@ -223,8 +259,10 @@ class Profile:
             ranks: Table = [("file", "rank", "step", "busy", "data", "communication, not hidden")]
             for file in self.files:
                 rank = "" if file["rank"] is None else str(file["rank"])
-                ranks.append((file["file"], rank, *(text.seconds(file[name]) for name in names)))
-            tables.append(ranks)
+                ranks.append(
+                    (file.get("file", ""), rank, *(text.seconds(file[name]) for name in names))
+                )
+            tables.append([row[self.rank is not None :] for row in ranks])
         top = [(text.percent(share), f"{calls:,.6g}", name) for name, share, calls in self.top]
         tables.append([("share", "calls a step" if self.steps else "calls", self.kind), *top])
         return [table for table in tables if len(table) > 1]
@@ -245,7 +283,9 @@ class Profile:
 
     def to_json(self) -> str:
         """Return the figures, the layers and the findings as one JSON object."""
-        fields = {k: v for k, v in vars(self).items() if k not in ("places", "causes", "files")}
+        fields = {
+            k: v for k, v in vars(self).items() if k not in ("places", "causes", "files", "spent")
+        }
         fields |= {"idle_s": self.idle_s, "hidden_communication_s": self.hidden_communication_s}
         fields |= {"layers": json.loads(self.layers.to_json(orient="records")), "ranks": self.files}
         fields["findings"] = [{"text": each, **vars(each)} for each in self.findings]

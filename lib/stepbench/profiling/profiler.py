@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -18,38 +18,43 @@ from torch._dynamo.utils import get_compilation_metrics
 from stepbench import inputs
 from stepbench.jobs.built import Built, continued, survey
 from stepbench.processes.packing import pack
-from stepbench.profiling import holdings
+from stepbench.profiling import holdings, stragglers
 from stepbench.profiling.analysis import Analysis
 from stepbench.profiling.causes import Cause
 from stepbench.profiling.places import Places
 from stepbench.profiling.recorder import Recording
 from stepbench.profiling.steps import Steps
 from stepbench.profiling.tracer import Cells, Tracer
-from stepbench.schema import Survey, Timings
-from stepbench.timing import census, devices, loops, phases, sampling
+from stepbench.schema import CaseFields, Survey, Timings
+from stepbench.timing import census, devices, lockstep, loops, phases, sampling
 from stepbench.timing.clock import Step, is_uniform
 
 Fields = dict[str, Any]  # of a `Profile`
 
 SECONDS = 1.0  # for the steps without the profiler, and about as much for those with it
 MIN_STEPS, USUAL_STEPS = 3, 10
+RANKS_STEPS, RANKS_S = 60, 5.0
 MAX_RECORDED_S, MAX_STAYS = 10.0, 30_000  # A period of slow steps is recorded whole within these.
 MIN_LEAKED_NODES = 2  # a step
 MIN_RECOMPILES = 2  # The first makes shapes dynamic, which is as it should be.
 
 
-def _steps(built: Built, period: int, limit: float, tracer: Tracer) -> None:
+def _usual_steps(step_s: float, period: int) -> int:
+    """Return whole periods. Telling ranks apart takes more steps than a profile does."""
+    most, seconds = (RANKS_STEPS, RANKS_S) if lockstep.size > 1 else (USUAL_STEPS, SECONDS)
+    return period * math.ceil(min(most, seconds / step_s) / period)
+
+
+def _steps(built: Built, step_s: float, period: int, limit: float, tracer: Tracer) -> None:
     """Run one step to start the device's tracer and fill its queue, and then the marked ones."""
     built.step()
-    started, wanted = perf_counter(), math.ceil(USUAL_STEPS / period) * period
-    for number in range(1, int(min(wanted, limit)) + 1):
+    room = min(MAX_RECORDED_S / step_s, MAX_STAYS / (len(tracer.stays) or 1))
+    count = min(limit, max(MIN_STEPS, min(_usual_steps(step_s, period), room)))
+    count = min(lockstep.gather(math.ceil(count)))
+    for number in range(1, count + 1):
         with torch.profiler.record_function(f"ProfilerStep#{number}"):
             built.step()
-        spent = perf_counter() - started
-        full = spent > MAX_RECORDED_S or len(tracer.stays) > MAX_STAYS
-        if number >= MIN_STEPS and (full or (spent > SECONDS and number % period == 0)):
-            break
-    built.clock.finished += 1 + number
+    built.clock.finished += 1 + count
 
 
 def _count(built: Built, cells: Cells, steps: int, rows: list[dict[str, Any]]) -> Survey:
@@ -147,9 +152,9 @@ def run(
     peaks, clock.result, period = built.peak.read(), None, timed["period"]
 
     nodes, before = holdings.graph_nodes(gc.get_objects()), clock.finished
-    taken = Recording(
-        clock, partial(_steps, built, period, max(1, most - before - 2)), cells, trace
-    )
+    step_s = loops.mean(timed["free_samples"] or timed["samples"], period)
+    steps = partial(_steps, built, step_s, period, max(1, most - before - 2))
+    taken = Recording(clock, steps, cells, trace)
     nodes_a_step = (holdings.graph_nodes(taken.objects) - nodes) / (clock.finished - before)
     recompiles, analysis = _recompiles(built.compilations), Analysis(taken.trace, taken.sites)
     names = [*(device.name for device in clock.devices), "cpu"]
@@ -157,26 +162,35 @@ def run(
     held = holdings.lasting(taken.objects, taken.tracer.modules.values(), device)
     del taken.objects
 
-    whole = {phases.OTHER: loops.mean(timed["free_samples"] or timed["samples"], period)}
+    spent, work = timed["loop_phases"] or {phases.OTHER: step_s}, stragglers.own_work(analysis)
+    if "rank_phases" in timed:
+        spent = cast(CaseFields, timed)["rank_phases"][lockstep.rank]
     followed = np.diff([0, *(stay[3] for stay in taken.tracer.stays)])
-    analysis.fit(timed["loop_phases"] or whole, timed["phases"], followed)
+    analysis.fit(spent, timed["phases"], followed)
     fields = analysis.fields()
     fields |= {"device": device, "overhead": analysis.recorded_s / fields["step_s"] - 1}
-    counted = 1 if is_uniform(step) else analysis.steps.count or 1
+    counted = min(analysis.steps.count or 1, period * math.ceil(USUAL_STEPS / period))
+    counted = lockstep.agreed(1 if is_uniform(step) else counted)
     ran = _count(built, cells, int(max(1, min(counted, most - clock.finished))), fields["places"])
     _add_memory(fields, analysis.allocations.by_kind(held), peaks.get(device))
     fields["cautions"] += ran["notes"]
 
     causes = [each for each in fields["causes"] if not (recompiles and each["kind"] == "compiling")]
     if device != "cpu" and not analysis.on_device:  # The host's times say nothing of such a device.
-        fields |= {"places": [], "data_wait_s": None, "memory": None, "most_memory": None}
+        fields |= {
+            "places": [],
+            "spent": [],
+            "data_wait_s": None,
+            "memory": None,
+            "most_memory": None,
+        }
         causes = [each for each in causes if each["kind"] == "growth"]
     if nodes_a_step >= MIN_LEAKED_NODES:
         causes.append(Cause(kind="graphs", seconds=0, place="", count=nodes_a_step))
     fields["causes"] = causes + recompiles
-    return fields | ({"trace": taken.text} if trace else {}), ran
+    return stragglers.of_job(fields | ({"trace": taken.text} if trace else {}), work), ran
 
 
 def fields_of(build: Callable[..., Step], params: Mapping[str, Any]) -> Fields:
-    """Profile a workload in this process, for `profiling.of`."""
-    return run(pack(build, params), False, None, {}, None)[0]
+    """Profile a workload in this process, for `profiling.of`. What is stored stays small."""
+    return run(pack(build, params), False, None, {}, None)[0] | {"spent": []}

@@ -8,15 +8,19 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, cast
 
+import pandas as pd
+
 from stepbench import places
 from stepbench.errors import InputError, MeasurementError
 from stepbench.experiments.ceilings import Ceilings
 from stepbench.experiments.measuring import Build, as_measurement, limits, resolve, run_packed
 from stepbench.experiments.whole_runs import Running, within_its_steps
+from stepbench.processes import parallel
 from stepbench.processes.packing import pack
 from stepbench.profiling import saved
 from stepbench.profiling.findings import MIN_SHARES
 from stepbench.profiling.profile import Profile
+from stepbench.results.estimates import Change
 from stepbench.results.measurement import Measurement
 from stepbench.schema import CaseFields, Survey
 
@@ -80,7 +84,7 @@ def _record(running: Running, trace: bool, measured: CaseFields | None = None) -
 
 
 def _with_ceilings(found: Profile, ran: Survey) -> Profile:
-    if not found.places or ran["device"] == "meta":
+    if not found.places or ran["device"] == "meta" or found.rank is not None:
         return found
     _ceilings.forget_failures()
     arithmetic = _ceilings.beside(cast(CaseFields, ran | {"devices": [found.device]}))
@@ -90,8 +94,19 @@ def _with_ceilings(found: Profile, ran: Survey) -> Profile:
     return replace(found, flops_per_s=arithmetic, bytes_per_s=traffic)
 
 
+def why_slower(
+    baseline: Build, candidate: Build, step: Change, timeout: float | None
+) -> pd.DataFrame:
+    """Return what accounts for a comparison's `step`, from a profile of each side scaled to it."""
+    allowed, found = limits(1, timeout)[1], []
+    for build, step_s in ((baseline, step.baseline), (candidate, step.candidate)):
+        with closing(Running(pack(build, {}, allowed), allowed)) as running:
+            found.append(Profile(**_record(running, False)[0]).scaled(step_s or 0))
+    return found[1].against(found[0])
+
+
 def with_measurement(
-    script: Build, seconds: float, timeout: float | None
+    script: Build, seconds: float, timeout: float | None, workers: int = 1
 ) -> tuple[Measurement, Profile | MeasurementError]:
     """Measure a script and profile it in one process. The measurement stands if that fails."""
     recorded: list[Recorded | MeasurementError] = []
@@ -103,9 +118,10 @@ def with_measurement(
             recorded.append(error)
 
     seconds, allowed = limits(seconds, timeout)
-    case = run_packed(pack(script, {}, allowed), {}, 1, seconds, allowed, None, meanwhile=record)
+    payload = pack(script, {}, allowed, parallel.check(workers))
+    case = run_packed(payload, {}, workers, seconds, allowed, None, meanwhile=record)
     # The ceilings take seconds to measure. Only MFU and a large layer's or line's finding use them.
-    if case.get("tokens") and not case.get("disturbed"):
+    if case.get("tokens") and not (case.get("disturbed") or "ranks" in case):
         case["matmul_flops_per_s"] = _ceilings.beside(case)
     if isinstance(outcome := recorded[0], MeasurementError):
         return as_measurement(case), outcome

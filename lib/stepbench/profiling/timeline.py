@@ -74,6 +74,7 @@ def fit(
     as they are. So a phase's excess first comes off the host's time, in proportion to `events`,
     which counts them for each slice. Any rest scales the host's time on a GPU, and all on a CPU.
     A phase that is far longer in the mean step than in a `typical` one or here is not stretched.
+    The column `corrected` tells by how much each slice has changed.
     """
     seconds, unseen = slices.seconds.to_numpy().copy(), 0.0
     host, phases = slices.host.to_numpy(), slices.phase.to_numpy()
@@ -97,9 +98,10 @@ def fit(
             )
         unseen += max(0, target - seconds[inside].sum())
     rest = {"row": UNSEEN, "part": "unseen", "phase": "", "seconds": unseen, "start": np.inf}
+    rest["corrected"] = unseen
     rest |= dict.fromkeys(("site", "kernel", "operator"), NONE)
     rest |= dict.fromkeys(("computing", "communicating", "host"), False)
-    slices = slices.assign(seconds=seconds)
+    slices = slices.assign(seconds=seconds, corrected=abs(seconds - slices.seconds))
     if unseen > 0.01 * sum(wanted.values()):
         slices = pd.concat([slices, pd.DataFrame([rest])], ignore_index=True)
     return slices.assign(seconds=slices.seconds * sum(wanted.values()) / slices.seconds.sum())

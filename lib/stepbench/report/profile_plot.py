@@ -1,13 +1,14 @@
-"""The figure of a `Profile`."""
+"""The figures of a `Profile`, and of the difference between two."""
 
 import numpy as np
 import pandas as pd
 from matplotlib.patches import Patch
 
 from stepbench import text
+from stepbench.profiling import differences
 from stepbench.profiling.profile import Profile
 from stepbench.report import quantities
-from stepbench.report.canvas import BLUE, COLOURS, Plot, canvas
+from stepbench.report.canvas import BLUE, COLOURS, GREY, RED, Plot, canvas
 from stepbench.report.plots import BESIDE
 
 SHOWN = 12
@@ -47,4 +48,25 @@ def draw(profile: Profile, title: str) -> Plot:
         axes.set_xlabel(axis)
         figure.rows, figure.extent = names, (0, left.max() or 1)
         figure.keys = [Patch(color=COLOURS[part], label=part) for part in PARTS if part in bars]
+    return figure
+
+
+def difference(found: pd.DataFrame, title: str) -> Plot:
+    """Draw the largest changes. All others share the last bar, so the bars add up to the step's."""
+    rows = found[:-1][:SHOWN]
+    names = [differences.label(row) for row in rows.itertuples()]
+    names = [name if len(name) < 80 else f"{name[:56]}…{name[-22:]}" for name in names]
+    changes = pd.Series(
+        [*rows.change_s, found.attrs["new_s"] - found.attrs["old_s"] - rows.change_s.sum()]
+    )
+    size, unit = quantities.unit("total_s", changes.abs())
+    with canvas(title) as (figure, [axes]):
+        colours = [*np.where(rows.change_s > 0, RED, BLUE), GREY]
+        axes.barh(changes.index, changes / size, 0.75, color=colours)
+        for at, change in enumerate(changes):
+            axes.annotate(differences.signed(change), (max(0, change) / size, at), (4, 0), **BESIDE)
+        axes.axvline(0, color=GREY, linewidth=1)
+        axes.set_xlabel(f"change in the step ({unit}); slower to the right")
+        figure.rows = [*names, differences.REST]
+        figure.extent = (min(0, 1.05 * changes.min() / size), max(1e-9, changes.max() / size))
     return figure

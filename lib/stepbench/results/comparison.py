@@ -58,6 +58,7 @@ class Comparison:
     Scripts are compared by their `unit`: an epoch, or else runs of other lengths, or else a step.
     `whole` is the `Change` of that, and gives the speed-up. If their steps do other work and there
     is no larger unit, `incomparable` says so, and the verdict is inconclusive.
+    `packages` has both versions of each package in which their environments differ.
 
     Args:
         details: The stored record of the comparison.
@@ -105,7 +106,8 @@ class Comparison:
         open_to_doubt = self.same_results is not False and name not in details["unchecked"]
         if len(self._nan) == 1 and open_to_doubt:
             self.same_results, self.check = False, f"{self._nan[0]} returned NaN while being timed"
-        self.incomparable = None
+        self.incomparable, self.causes = None, list[dict[str, str]]()  # `ab` adds a slowdown's.
+        self.packages = footnotes.packages(details, names)
         if self.unit != "epoch" and any(course["epoch_steps"] for course in self._courses):
             self.missed = self.missed or "the end of an epoch, which only one side has"
         if self.unit == "step" and self._courses:
@@ -266,6 +268,10 @@ class Comparison:
         rows = [row(name, change, text.seconds) for name, change in self._times().items()]
         return [*rows, row("peak memory", self.memory, text.memory)], ("", *self.names, *HEADER)
 
+    def _tables(self) -> list[Table]:
+        causes = [tuple(cause.values()) for cause in self.causes]
+        return [self._table(), (causes, tuple(self.causes[0]))] if causes else [self._table()]
+
     def _times(self) -> dict[str, Change]:
         """Return the unit and the step, each followed by its parts if it has several."""
         found, splits = {}, {"step": (self.step, self.phases)}
@@ -282,7 +288,7 @@ class Comparison:
 
     def to_markdown(self) -> str:
         """Ready to paste into a pull request."""
-        table = text.markdown_table(*self._table())
+        table = "\n\n".join(text.markdown_table(*each) for each in self._tables())
         notes = "\n".join(f"- {text.markdown(note)}" for note in self._notes())
         return f"{self._headline(text.markdown, '**{}**')}\n\n{table}\n\n{notes}\n"
 
@@ -325,7 +331,7 @@ class Comparison:
         return _draw(frame.assign(status=self._record()["status"]), title)
 
     def __repr__(self) -> str:
-        table = text.plain_table(*self._table())
+        table = "\n\n".join(text.plain_table(*each) for each in self._tables())
         return "\n".join([self._headline(str), table, *self._notes()])
 
     def _repr_html_(self) -> str:

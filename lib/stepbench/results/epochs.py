@@ -59,10 +59,7 @@ def _span(found: Estimate) -> str:
 
 def opening(case: CaseFields, step_s: float) -> list[str]:
     """Return the first sentences of `watch`: an epoch or why there is none, and the whole run."""
-    if not (course := case.get("course")):
-        return [
-            "The end of an epoch cannot be reached with several workers, so only steps are timed."
-        ]
+    course = case["course"]
     found = [f"The end of an epoch cannot be reached, as {course['no_epoch']}."]
     if (count := course["epoch_steps"]) and (epoch := time_of(case, "epoch_steps")):
         parts = [f"{text.count(whole_steps(count), 'step')} of {text.seconds(step_s)}"] + [

@@ -6,6 +6,8 @@ from typing import Any
 from stepbench import text
 from stepbench.results import epochs, estimates, scripts
 
+SHOWN_PACKAGES = 12
+
 Record = Mapping[str, Any]
 
 
@@ -22,16 +24,46 @@ def _method(details: Record, reach: str) -> str:
     return f"{count} rounds in fresh processes, {how}{why}"
 
 
+def packages(details: Record, names: tuple[str, str]) -> dict[str, tuple[str | None, ...]]:
+    """Return both sides' versions of the packages that differ. Those that both have come first."""
+    ours, theirs = (details["sides"][name].get("packages", {}) for name in names)
+    both = {name: (ours.get(name), theirs.get(name)) for name in sorted(ours | theirs)}
+    order = sorted(both, key=lambda name: (None in both[name], name not in ("python", "torch")))
+    return {name: both[name] for name in order if both[name][0] != both[name][1]}
+
+
+def _of_environments(details: Record, names: tuple[str, str]) -> list[str]:
+    if not any("packages" in details["sides"][name] for name in names):
+        return []
+    found = [
+        f"{n} {a or 'missing'} against {b or 'missing'}"
+        for n, (a, b) in packages(details, names).items()
+    ]
+    if more := len(found[SHOWN_PACKAGES:]):
+        found[SHOWN_PACKAGES:] = [f"and {more:,} more"]
+    return [f"Packages that differ: {', '.join(found) or 'none'}."]
+
+
 def _of_scripts(details: Record, names: tuple[str, str]) -> list[str]:
     sides = [details["sides"][name] for name in names]
     courses = [course for name in names for course in estimates.courses(details, name)[-1:]]
     rows = [row for side in sides if "script" in side for row in scripts.rows(side["script"])]
     if (unit := estimates.unit(details, names)) != "step":
-        counts = (estimates.steps_in(details, name, unit) or 0 for name in names)
+        counts = [estimates.steps_in(details, name, unit) or 0 for name in names]
         shown = dict.fromkeys(f"{epochs.whole_steps(count):,}" for count in counts)
         rows.append((f"steps in the {unit}", " against ".join(shown)))
+        if all(side.get("items") for side in sides):
+            a, b = (side["items"] * count for side, count in zip(sides, counts, strict=True))
+            if abs(a / b - 1) > 0.05:
+                rows.append(
+                    (
+                        f"samples in the {unit}",
+                        f"about {a:,.0f} against {b:,.0f}, so the sides do other work",
+                    )
+                )
     rows += [("no epoch", course["no_epoch"]) for course in courses if course["no_epoch"]]
     rows += dict(row for course in reversed(courses) for row in epochs.rows(course, False)).items()
+    rows = [row for row in rows if row[0] != "another environment"]  # The packages say more.
     return [f"{label.capitalize()}: {words}." for label, words in rows]
 
 
@@ -42,13 +74,16 @@ def notes(
     ours, theirs = sides = [details["sides"][name] for name in names]
     hardware = dict.fromkeys(
         f"{s['device_name']} ({s['device']}), {text.count(s['flags']['threads'], 'thread')}"
+        + (f" in each of {s['ranks']} ranks" if "ranks" in s else "")
         for s in sides
     )
-    versions = _listed(details["environment"].get("versions", {}))
+    environments = _of_environments(details, names)
+    versions = [] if environments else [_listed(details["environment"].get("versions", {}))]
     found = [
         f"Check: {check.rstrip('.')}{'' if check.endswith('?') else '.'}",
         f"Method: {_method(details, reach)}.",
-        f"Hardware: {' against '.join(hardware)}; {versions}.",
+        f"Hardware: {'; '.join([' against '.join(hardware), *versions])}.",
+        *environments,
     ]
     if inherited := ours.get("inherited"):
         found.append(f"Both sides started with the calling process's {_listed(inherited)}.")
@@ -58,7 +93,9 @@ def notes(
     if details.get("reused"):
         found.append(f"Reused from {text.moment(details['measured_at'])}.")
     a, b = ours["flags"], theirs["flags"]
-    differing = {name: f"{a[name]} against {b[name]}" for name in a if a[name] != b[name]}
+    differing = {
+        name: f"{a[name]} against {b[name]}" for name in a if a[name] != b.get(name, a[name])
+    }
     if differing:
         found.append(f"Settings that differ: {_listed(differing)}.")
     return list(dict.fromkeys(found))

@@ -13,6 +13,8 @@ SHOWN_FILES = 4
 def rows(script: ScriptFields) -> list[tuple[str, str]]:
     """Say what a step is, and what was kept from happening."""
     found = [("a step is", script["step"])]
+    if versions := script.get("versions"):
+        found.append(("another environment", versions))
     if count := script["redirected_count"]:
         files = script["redirected"][:SHOWN_FILES]
         files += [f"{count - len(files):,} more"] if count > len(files) else []
@@ -41,6 +43,16 @@ def line_rows(case: CaseFields) -> list[tuple[str, str]]:
             + (f" (mostly in {line['within']})" if line["within"] else ""),
         )
         for line in case.get("lines", ())
+    ]
+
+
+def of_ranks(case: CaseFields, profiled: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return each rank's figures. Its communication is known if it was `profiled`."""
+    waits = {each["rank"]: each["exposed_communication_s"] for each in profiled}
+    return [
+        {"rank": n, "phases": case["rank_phases"][n], "communication_s": waits.get(n)}
+        | {"device": rank["device"], "peak_memory": rank["peak_memory"]}
+        for n, rank in enumerate(case.get("ranks", ()))
     ]
 
 

@@ -3,10 +3,11 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from stepbench import host, masking, places
 from stepbench.errors import InputError, MeasurementError, StepbenchError, choose
@@ -14,17 +15,19 @@ from stepbench.jobs import remote
 from stepbench.processes import machine, parallel
 from stepbench.processes.packing import FirstRun, Start, pack
 from stepbench.processes.worker import Worker, start_server
-from stepbench.scripts import connections, revisions, trackers
+from stepbench.scripts import connections, interpreters, launchers, revisions, trackers
 from stepbench.scripts.guard import caches, policy
-from stepbench.scripts.rhythm import Rhythm
+from stepbench.scripts.rhythm import Discovery, Rhythm
+from stepbench.timing import lockstep
 from stepbench.timing.clock import Step
 
 if TYPE_CHECKING:
     from stepbench.scripts.running import Run
 
-LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "srun", "mpirun", "torch.distributed.run")
 MIN_HEAVY_MODULES = 100  # Fewer are imported sooner than another fork server starts.
 PRELOADED = f"{__package__}.running", f"{__package__}.scratch:install"  # by the fork server
+
+Result = TypeVar("Result")
 
 
 def _flags(params: Mapping[str, Any]) -> list[str]:
@@ -37,6 +40,13 @@ def _flags(params: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _in_worker(function: Callable[[], Result], start: Start, timeout: float) -> Result:
+    payload = pack(function, {})
+    payload.start = start
+    with Worker(payload) as worker:
+        return cast(Result, worker.call(remote.case.value, payload, timeout=timeout))
+
+
 @dataclass(frozen=True, repr=False)
 class Launch:
     """A script that is ready to run in a worker, where calling it builds its step."""
@@ -47,20 +57,19 @@ class Launch:
     mode: str | None
     checkout: revisions.Checkout | None
     worker_start: Start
-    rhythm: Rhythm | None = None  # Several ranks find it as they start.
+    rhythms: tuple[Rhythm, ...] = ()  # one for each rank
     first_run: FirstRun | None = None
 
     def _run(self) -> "Run":
         from stepbench.scripts.running import Run
 
-        rules = cast(policy.Policy, self.worker_start.guard)
-        return Run(self.words, self.cwd, self.variables, self.checkout, rules)
+        return Run(self.words, self.cwd, self.variables, self.checkout, self.worker_start)
 
     def __call__(self, **params: Any) -> Step:
         """Build the step. `params` are among the `words` already."""
-        return self._run().build(self.mode, self.rhythm)
+        return self._run().build(self.rhythms[lockstep.rank])
 
-    def discover(self) -> tuple[Rhythm, FirstRun, dict[str, str], list[str]]:
+    def discover(self) -> Discovery | int:
         return self._run().discover(self.mode)
 
 
@@ -74,6 +83,7 @@ class Script:
     mode: str | None = None
     revision: revisions.Revision | None = None
     network: bool = False
+    python: str | None = None  # if it is not the caller's
 
     starts_ranks = True  # `workers` in a sweep means ranks, and is not one of its flags
 
@@ -84,57 +94,87 @@ class Script:
     def __name__(self) -> str:
         masked = masking.command(self.words)
         words = (re.sub(r"^([^=/]+=)?/(.*/)?(?=[^/])", r"\1", word) for word in masked)
-        return shlex.join(words) + (f" at {self.revision.commit[:8]}" if self.revision else "")
+        line = shlex.join(words) + (f" at {self.revision.commit[:8]}" if self.revision else "")
+        return f"{line} in {Path(self.python).parents[1].name}" if self.python else line
 
     def __repr__(self) -> str:
         return f"<script {self.__name__}>"
 
-    def _start(self, cwd: str, variables: dict[str, str], modules: Sequence[str] = ()) -> Start:
-        """Describe the fork server for these variables of the script's, and start it."""
-        headers = caches.inductors_default()
+    def _start(self, job: launchers.Job, cwd: str, modules: Sequence[str] = ()) -> Start:
+        """Describe the fork server for this job, and start it."""
+        headers, peers = caches.inductors_default(), parallel.Peers()
         ours = trackers.OFF | ({} if self.network else connections.VARIABLES)
         # Each side's sets must have the same order, as a vocabulary is often made from one.
         for name, default in (("PYTHONHASHSEED", "0"), (caches.INDUCTOR, headers)):
             ours[name] = os.environ.get(name) or default
-        variables = ours | variables | {"PYTHONDONTWRITEBYTECODE": "1"}
+        if job.ranks and parallel.torchrun():
+            ours["MASTER_ADDR"] = (peers := parallel.peers()).master
+        variables = ours | job.variables | {"PYTHONDONTWRITEBYTECODE": "1"}
         found = caches.find(os.environ | variables, cwd)
-        rules = policy.Policy(found, headers, self.network, policy.can_confine())
-        start_server(start := Start(tuple(variables.items()), (*modules, *PRELOADED), rules))
+        rules = policy.Policy(found, headers, self.network, policy.can_confine(), peers)
+        ahead = *modules, *PRELOADED
+        start_server(start := Start(tuple(variables.items()), ahead, rules, self.python, job.ranks))
         return start
 
-    def prepare_for_workers(self, params: Mapping[str, Any], timeout: float, alone: bool) -> Launch:
-        """Check out the revision. If it runs `alone`, without other ranks, find its steps too."""
-        words, cwd = (*self.words, *_flags(params)), self.cwd
-        script, variables = os.path.normpath(os.path.join(cwd, words[0])), self.variables
-        checkout = self.revision and revisions.check_out(self.revision, script)
-        if checkout:
-            variables = checkout.variables(os.environ) | variables | checkout.variables(variables)
-            words, cwd = tuple(map(checkout.moved, words)), checkout.moved(cwd)
-            needed = cwd if words[0] == "-m" else os.path.join(cwd, words[0])
-            if not os.path.exists(needed):
-                name = os.path.relpath(needed, checkout.folder)
-                raise InputError(f"{name} does not exist at the revision {checkout.revision.name}")
-        if not (alone or self.network) and parallel.torchrun():
-            raise InputError("torchrun's ranks meet over the network, so give network=True")
-        start = self._start(cwd, variables)
-        launch = Launch(words, cwd, variables, self.mode, checkout, start)
+    def _job(self, workers: int, timeout: float) -> tuple[launchers.Job, revisions.Checkout | None]:
+        """Check out the revision, and have a launcher say what it would start there."""
+        checkout = self.revision and revisions.check_out(self.revision)
+        moved = checkout.moved if checkout else str
+        job = launchers.Job(self.words, self.variables, workers if workers > 1 else 0)
+        if launcher := launchers.split(self.words):
+            if job.ranks or parallel.torchrun():
+                raise InputError(
+                    "this command line starts its ranks; leave out workers and any outer torchrun"
+                )
+            (module, arguments), cwd = launcher, moved(self.cwd)
+            ask = partial(launchers.read, module, list(map(moved, arguments)), cwd)
+            if isinstance(read := _in_worker(ask, self._start(job, cwd), timeout), str):
+                raise InputError(read)
+            job = read._replace(variables=job.variables | read.variables)
+        elif job.ranks and "OMP_NUM_THREADS" not in os.environ and not parallel.torchrun():
+            job = job._replace(variables={"OMP_NUM_THREADS": "1"} | job.variables)  # as torchrun
+        if self.revision and checkout:
+            revisions.check_out(
+                self.revision, os.path.normpath(os.path.join(self.cwd, job.words[0]))
+            )
+            variables = (
+                checkout.variables(os.environ) | job.variables | checkout.variables(job.variables)
+            )
+            job = job._replace(variables=variables)
+        name = "." if job.words[0] == "-m" else job.words[0]
+        if not os.path.exists(needed := os.path.join(moved(self.cwd), moved(name))):
+            if not checkout:
+                raise InputError(f"there is no script {name} in {self.cwd}")
+            name = os.path.relpath(needed, checkout.folder)
+            raise InputError(f"{name} does not exist at the revision {checkout.revision.name}")
+        return job, checkout
+
+    def prepare_for_workers(
+        self, params: Mapping[str, Any], timeout: float, workers: int
+    ) -> Launch:
+        """Run the script's first steps, to find what a step is."""
+        job, checkout = self._job(workers, timeout)
+        moved = checkout.moved if checkout else str
+        words, cwd = tuple(map(moved, (*job.words, *_flags(params)))), moved(self.cwd)
+        if job.ranks:
+            parallel.require_same(repr((self.__name__, _flags(params))))
         machine.describe()  # A GPU's first use may need rights that the script's process drops.
-        if not alone:
-            return launch
-        payload = pack(launch.discover, {})
-        payload.start = start
-        try:
-            with Worker(payload) as worker:
-                found = worker.call(remote.case.value, payload, timeout=timeout)
-        except MeasurementError as error:
-            if error.status == "timeout":
-                error.reason = f"the script had not reached its third step, and was {error.reason}"
-            raise
-        rhythm, first_run, early, modules = found
+        while True:
+            launch = Launch(words, cwd, job.variables, self.mode, checkout, self._start(job, cwd))
+            try:
+                found = _in_worker(launch.discover, launch.worker_start, timeout)
+            except MeasurementError as error:
+                if error.status == "timeout":
+                    error.reason = f"the script had not reached its third step: {error.reason}"
+                raise
+            if isinstance(found, Discovery):
+                break
+            job = job._replace(ranks=parallel.check(found))  # It would have started them itself.
+        rhythms, first_run, early, modules = found
         if len(modules) < MIN_HEAVY_MODULES or not policy.can_confine():
             modules, early = [], {n: v for n, v in early.items() if n.startswith(host.TUNING)}
-        start = self._start(cwd, variables | early, modules)
-        return replace(launch, rhythm=rhythm, first_run=first_run, worker_start=start)
+        start = self._start(job._replace(variables=job.variables | early), cwd, modules)
+        return replace(launch, rhythms=rhythms, first_run=first_run, worker_start=start)
 
     def __call__(self, **params: Any) -> NoReturn:
         raise StepbenchError(
@@ -152,17 +192,20 @@ def script(
     mode: str | None = None,
     network: bool = False,
     unguarded: bool = False,
+    python: str | os.PathLike[str] | None = None,
 ) -> Script:
     """Make a workload for `measure`, `sweep`, `compare`, `profile` or `tune` from a script.
 
         sb.measure(sb.script("train.py", "--batch", 64))
+        sb.measure(sb.script("torchrun", "--nproc-per-node", 2, "train.py"))
 
     The script needs no edit. What it writes goes to a scratch folder, so your files do not change,
     and it cannot reach the network.
     A sweep's parameters are added to its arguments, as `--name=value`.
 
     Args:
-        path: The script, relative to `cwd`, or "-m" followed by a module's name.
+        path: The script, relative to `cwd`, or "-m" followed by a module's name. It may also be a
+            launcher: `torchrun`, or `accelerate` followed by `launch`.
         *args: Its command-line arguments, one word each.
         cwd: The folder to run it in. The default is the working folder.
         revision: A git commit, branch or tag to run, in place of the working tree.
@@ -172,6 +215,7 @@ def script(
         network: Let it reach the network, and servers on this machine. It is started many times.
         unguarded: Run it even where the kernel cannot confine it, as on macOS. Its subprocesses
             and C libraries can then change files and reach the network.
+        python: The interpreter of another environment, which must have stepbench too.
     """
     folder = Path(os.path.realpath(places.expanded(cwd or ".")))
     if not folder.is_dir():
@@ -185,9 +229,10 @@ def script(
         raise InputError(f"{first} is not a Python script; give a .py file, or -m and a module")
     else:
         words[0] = os.path.expanduser(words[0])
-    if launcher := next((w for w in words[: 1 + (words[0] == "-m")] if w in LAUNCHERS), None):
-        raise InputError(f"leave out {launcher}, and give the number of processes as workers")
-    file = folder if words[0] == "-m" else folder / words[0]
+    launched, other = launchers.split(words), python and interpreters.find(str(python), folder)
+    if launched and not python and words[0] != "-m":
+        other = interpreters.of_launcher(words[0], folder)
+    file = folder if launched or words[0] == "-m" else folder / words[0]
     if revision is None and not file.exists():
         hint = "; give each argument as a word of its own" if " " in first else ""
         raise InputError(f"there is no script {words[0]} in {folder}{hint}")
@@ -200,6 +245,7 @@ def script(
         mode and choose("mode", mode, ("train", "infer")),
         None if revision is None else revisions.find(file, str(revision)),
         bool(network),
+        other or None,
     )
 
 
@@ -213,7 +259,8 @@ def from_command_line(line: str | list[str], **options: Any) -> Script:
     while words and (setting := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", words[0])):
         variables[setting[1]] = setting[2]
         del words[0]
-    if words and re.fullmatch(r"python[\d.]*", words[0]):
+    if words and re.fullmatch(r"python[\d.]*t?", os.path.basename(words[0])):
+        options["python"] = words[0]
         del words[: 1 + (words[1:2] == ["-u"])]
     if not words:
         raise InputError('name a script, as in "train.py --batch 64"')

@@ -10,8 +10,10 @@ from statistics import fmean
 from stepbench import stats
 from stepbench.scripts.chores import Window
 from stepbench.scripts.passes import Pass
+from stepbench.timing import lockstep
 
 MIN_BATCHES = 4  # in a sample, and all there are if no time is given for it
+RANKS_BATCHES = 16  # Ranks must all stop at the same batch, so no clock can decide that.
 BLOCKS = 4  # from which the interval of a sample's mean comes
 
 
@@ -73,7 +75,10 @@ class Evaluations:
             self.wait()
         stamps.append(self.now())
         count, left, spent = len(stamps) - 1, this.length - this.given, stamps[-1] - stamps[0]
-        if count < stretch * MIN_BATCHES or spent < stretch * seconds:
+        least, seconds = (
+            (RANKS_BATCHES, 0) if seconds and lockstep.size > 1 else (MIN_BATCHES, seconds)
+        )
+        if count < stretch * least or spent < stretch * seconds:
             return False
         if seconds and count % max(1, workers):
             return False

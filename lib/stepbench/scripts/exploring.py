@@ -16,6 +16,7 @@ from stepbench.scripts import chores, epochs
 from stepbench.scripts.chores import PARTS, Chore, Window
 from stepbench.scripts.course import Course, Kind
 from stepbench.timing.clock import Step
+from stepbench.timing.lockstep import everywhere
 
 MAX_WAIT = 60  # steps, for a chore that was brought forward
 TIMES = 2  # The first may import, compile and choose kernels, so it counts only if it is alone.
@@ -26,26 +27,39 @@ REAL_EPOCH_S = 30.0  # An epoch that cannot be shortened is run if it takes no l
 
 
 class Explorer:
-    """Drives a script by calling `step`, which the clock of its `course` times."""
+    """Drives a script by calling `step`, which the clock of its `course` times.
+
+    Among ranks, rank 0 leads, since the others may never come to the test of a chore.
+    """
 
     def __init__(self, course: Course, step: Step) -> None:
         self.course, self._step = course, step
         self._tries = Counter[Kind]()
 
-    def _take(self) -> None:
+    def _attempt(self) -> None:
         with suppress(Ended):
             self._step()
+
+    @everywhere
+    def _take(self) -> None:
+        self.course.clock.warm(self._attempt)
+
+    @everywhere
+    def set(self, name: str, value: object) -> None:
+        """Change an attribute of the course."""
+        setattr(self.course, name, value)
 
     def run_until(self, done: Callable[[], object], most: float = math.inf) -> None:
         """Take steps until `done()` and no window is open, or for about `most` steps."""
         course, last = self.course, self.course.steps + most
         while not course.over and (course.window or not (done() or course.steps >= last)):
-            course.clock.warm(self._take)
+            self._take()
 
     def settle(self) -> None:
         course = self.course
         self.run_until(lambda: len(course.ordinary) >= 3 and course.epochs.is_settled, MAX_WAIT)
 
+    @everywhere
     def _before_skipping(self) -> None:
         """A model that has skipped steps must not be uploaded."""
         course = self.course
@@ -54,6 +68,16 @@ class Explorer:
         course.go_offline = None
         course.note_skip()
 
+    @everywhere
+    def _skip_epoch(self) -> None:
+        self.course.epochs.skip(self.course.steps)
+
+    @everywhere
+    def _skip_turns(self, level: int, left: int) -> None:
+        """Skip all but so many turns of the loop at this level."""
+        outer = self.course.epochs.levels[level]
+        outer.skip(max(0, (outer.length or 0) - outer.given - left))
+
     def end_epoch(self, real_s: float = REAL_EPOCH_S) -> bool:
         """Go to the next epoch, by skipping or else within `real_s`. Return whether that worked."""
         course, run = self.course, self.course.epochs
@@ -61,7 +85,7 @@ class Explorer:
             return False
         if course.skipping.steps and run.can_skip:
             self._before_skipping()
-            run.skip(course.steps)
+            self._skip_epoch()
         elif run.steps_left(course.steps) * fmean(course.ordinary) > real_s:
             return False
         ends = run.ends
@@ -72,12 +96,11 @@ class Explorer:
         course, seen = self.course, len(self.course.windows)
         if course.skipping.steps:
             self._before_skipping()
-            course.forced = chore
+            self.set("forced", chore)
         if chore.level is not None and course.forced:
             for level in range(chore.level, course.epochs.level):
                 if (course.epochs.epochs_in(level) or 0) > 1:
-                    outer = course.epochs.levels[level]
-                    outer.skip((outer.length or 0) - outer.given)
+                    self._skip_turns(level, 0)
         if chore.at_end:
             self.end_epoch()
         elif course.forced:
@@ -85,7 +108,7 @@ class Explorer:
                 lambda: any(chore in w.chores for w in course.windows[seen:]),
                 min(MAX_WAIT, 4 + 2 * chore.gap),
             )
-        course.forced = None
+        self.set("forced", None)
 
     def _by_kind(self) -> dict[Kind, list[Window]]:
         found = defaultdict(list)
@@ -134,9 +157,10 @@ class Explorer:
             at_most = usual.after_s * usual.skipped_batches / (usual.run_batches or 1)
             if usual.after_s < MIN_METRIC_S or at_most < 0.01 * whole_s:
                 continue
-            seen, course.stretch = len(course.windows), STRETCH
+            seen = len(course.windows)
+            self.set("stretch", STRETCH)
             self._bring_forward(max(usual.chores, key=course.kind))
-            course.stretch = 1
+            self.set("stretch", 1)
             for longer in course.windows[seen:]:
                 more, added = longer.run_batches - usual.run_batches, longer.after_s - usual.after_s
                 if more > 0 and added > max(2 * MIN_METRIC_S, usual.after_s / 2):
@@ -152,7 +176,7 @@ class Explorer:
         outer = run.levels.get(0)
         if outer and outer.length and run.level and self.course.skipping.steps:
             self._before_skipping()
-            outer.skip(max(0, outer.length - outer.given - 1))
+            self._skip_turns(0, 1)
 
     def explore(self, seconds: float) -> CourseFields:
         """See every chore, and again for as long as that takes under that many `seconds`."""

@@ -17,6 +17,7 @@ FILE_EVENTS = dict.fromkeys(
     ("open", "os.mkdir", "os.remove", "os.rmdir", "os.chmod", "os.utime"), 1
 )
 FILE_EVENTS |= dict.fromkeys(("os.rename", "os.symlink", "os.link"), 2)
+OF_A_RANK = "RANK", "WORLD_SIZE"  # how the variables end that a fork server does not have
 SETTERS = "os", "collections.abc", f"{__package__}.helpers"  # the modules behind `os.environ`
 
 
@@ -103,8 +104,8 @@ class Log:
 
     `early` holds the variables that the script sets before it imports torch. A variable that it
     sets later may affect any later import, so those imports are left to the script. So are all from
-    the first one that reads the script's arguments, opens a file in one of these `folders`, or
-    runs a model.
+    the first one that reads the script's arguments or its rank, opens a file in one of these
+    `folders`, or runs a model.
     """
 
     def __init__(self, folders: Iterable[str]) -> None:
@@ -117,6 +118,15 @@ class Log:
         sys.argv = arguments = _Arguments(sys.argv)
         arguments.read = self.leave_to_script
         sys.addaudithook(self._noting)
+
+        class Environ(type(os.environ)):  # type: ignore[misc]
+            def __getitem__(_, name: str) -> Any:
+                value = super().__getitem__(name)
+                if name.endswith(OF_A_RANK):
+                    self.leave_to_script()
+                return value
+
+        os.environ.__class__ = Environ
 
     def leave_to_script(self) -> None:
         """If an installed module is being imported, keep only those that were complete before."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from stepbench import inputs
 from stepbench.errors import Ended
+from stepbench.processes.packing import FirstRun
 from stepbench.scripts.statements import Loop, Stack, loops_in
 
 STEPS = 3  # that must have been seen
@@ -73,6 +74,15 @@ class Rhythm(NamedTuple):
         own = [event for event in self._closing(events) if event.point >= self.start]
         inside = own[Ended.MIN_STEPS * self.every :] or own[: STEPS + 1][-1:]
         return self._replace(loops=loops_in(inside[0].stack) if own else ())
+
+
+class Discovery(NamedTuple):
+    """What a script's first run shows. `imports.Log` explains the last two."""
+
+    rhythms: tuple[Rhythm, ...]  # one for each rank
+    first_run: FirstRun
+    early: dict[str, str]
+    modules: list[str]
 
 
 def _of(events: Sequence[Event], kind: str) -> list[Event]:

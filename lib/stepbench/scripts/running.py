@@ -6,39 +6,46 @@ for any other step.
 
 import io
 import os
+import platform
 import runpy
 import signal
 import sys
 import time
 from collections.abc import Callable
 from statistics import fmean
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
-import torch.distributed as dist
+import torch
 from greenlet import greenlet
 from torch._dynamo.utils import counters
 
 from stepbench import text
 from stepbench.errors import Ended, Skipping, StepbenchError
-from stepbench.processes.packing import SCRATCH, FirstRun
+from stepbench.jobs import gathering
+from stepbench.processes.packing import SCRATCH, FirstRun, Start
 from stepbench.schema import CourseFields, ScriptFields
-from stepbench.scripts import connections, frameworks, hooks, imports, rewriting, scratch, trackers
+from stepbench.scripts import (
+    connections,
+    frameworks,
+    hooks,
+    imports,
+    launchers,
+    rewriting,
+    scratch,
+    trackers,
+)
 from stepbench.scripts.course import Course
 from stepbench.scripts.exploring import Explorer
 from stepbench.scripts.guard import refusals
 from stepbench.scripts.guard.policy import Policy
 from stepbench.scripts.reporter import Reporter
 from stepbench.scripts.revisions import Checkout
-from stepbench.scripts.rhythm import LOADER, Rhythm
+from stepbench.scripts.rhythm import LOADER, Discovery, Rhythm
 from stepbench.scripts.steps import Learner, Stepper
-from stepbench.timing import memory, phases
+from stepbench.timing import lockstep, memory, phases
 from stepbench.timing.clock import Clock, Loop, Step
 
 MAX_LISTED_FILES = 20
-
-
-def has_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 class _NoInput(io.TextIOBase):
@@ -83,11 +90,12 @@ class Run:
         cwd: str,
         variables: dict[str, str],
         checkout: Checkout | None,
-        policy: Policy,
+        start: Start,
     ) -> None:
         if SCRATCH not in os.environ or hooks.state.thread is not None:
             raise StepbenchError("a script needs a confined process of its own")
-        self.words, self.cwd, self.checkout, self.policy = words, cwd, checkout, policy
+        self.words, self.cwd, self.checkout, self.python = words, cwd, checkout, start.python
+        self.policy = policy = cast(Policy, start.guard)
         self.inner, self.over, self.scratch = greenlet(self._main), False, os.environ[SCRATCH]
         self.beat: Callable[[], Rhythm | None] = lambda: None  # as far as it is known
         self.framework: str | None = None
@@ -106,10 +114,6 @@ class Run:
         _restart_calls_after_children()
         sys.stdin = _NoInput(self.stop)
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        if has_ranks():  # The group exists already.
-            for name in ("init_process_group", "destroy_process_group"):
-                for module in (dist, dist.distributed_c10d):
-                    setattr(module, name, lambda *_, **__: None)
 
     def _keep_offline(self) -> None:
         connections.note_names(self.scratch)
@@ -124,7 +128,8 @@ class Run:
         return self.policy.network
 
     def _start(self) -> None:
-        first, *rest = self.words
+        own = os.environ.get("LOCAL_RANK", "0")
+        first, *rest = (word.replace(launchers.LOCAL_RANK, own) for word in self.words)
         try:
             if first == "-m":
                 sys.argv[:], sys.path[:0] = rest, [self.cwd]
@@ -165,9 +170,8 @@ class Run:
     def _explain(self, error: Exception) -> None:
         """Add the remedy to an error that the script would not have had on its own."""
         words, hint = str(error), ""
-        if not has_ranks() and any(name in words for name in ("RANK", "WORLD_SIZE", "MASTER_")):
-            hint = "it expects torchrun, so give workers=2 or more (watch --workers 2)"
-            hint += ", which ab, compare and tune do not take"
+        if "RANK" not in os.environ and any(n in words for n in ("RANK", "WORLD_SIZE", "MASTER_")):
+            hint = "it expects a launcher, so put `torchrun --nproc-per-node 2` before it"
         elif "No such file" in words and not isinstance(error, OSError) and scratch.changed():
             hint = "C code may have missed a file or folder that exists only in the scratch folder"
         if hint and not isinstance(error, StepbenchError):
@@ -194,8 +198,15 @@ class Run:
         self.inner.parent.throw(error)
         raise error
 
-    def discover(self, mode: str | None) -> tuple[Rhythm, FirstRun, dict[str, str], list[str]]:
-        """Run the script's first steps. Return what they show, and what `imports.Log` has noted."""
+    def discover(self, mode: str | None) -> Discovery | int:
+        """Run the script's first steps, or return the number of ranks that it would start."""
+
+        def wants(ranks: int, machines: int) -> None:
+            if machines > 1:
+                self.stop(StepbenchError(launchers.ONE_MACHINE))
+            self.pause(ranks)
+
+        launchers.stop_lightning(wants)
         peak, began = memory.Peak(), time.monotonic()
         learner = Learner(mode, self.pause)
         hooks.install(learner)
@@ -205,6 +216,8 @@ class Run:
         (found,) = self.resume() or [learner.look(over=True)]
         if not found:
             raise _no_rhythm(learner)
+        if isinstance(found, int):
+            return found
         # Where an upload could succeed, make sure that this loop is no warm-up before the real one.
         while self.policy.network and found.steps_in(learner.events) <= Ended.MIN_STEPS:
             if not self.resume():
@@ -216,30 +229,22 @@ class Run:
         first = FirstRun(
             build_s=(learner.began or time.monotonic()) - began, needs=needs, room=room
         )
-        return found, first, log.early, log.installed()
+        early = lockstep.gather(log.early)
+        common = {n: v for n, v in log.early.items() if all(e.get(n) == v for e in early)}
+        rhythms = _in_step(found, learner)
+        return Discovery(rhythms, gathering.combined(first), common, log.installed())
 
-    def build(self, mode: str | None, beat: Rhythm | None) -> Step:
-        """Run the script up to its first step. Without a `beat`, learn it from earlier steps."""
-
-        def go_on(found: Rhythm) -> None:
-            hooks.state.listener = Stepper(
-                found, self.pause, self.stop, learner.names, at_once=True
-            )
-
-        learner = Learner(mode, go_on)
-        if beat:
-            known, course = Stepper(beat, self.pause, self.stop), Course(beat)
-            course.go_offline = self.go_offline if self.policy.network else None
-            rewriting.report_to(Reporter(course, known, self._leave), beat.loops)
-            hooks.state.course = course
-        hooks.install(known if beat else learner)
-        started, stepper = self.resume(), hooks.state.listener
-        if not isinstance(stepper, Stepper):
-            raise _no_rhythm(learner)
-        if not started:
+    def build(self, beat: Rhythm) -> Step:
+        """Run the script up to its first step."""
+        stepper, course = Stepper(beat, self.pause, self.stop), Course(beat)
+        course.go_offline = self.go_offline if self.policy.network else None
+        rewriting.report_to(Reporter(course, stepper, self._leave), beat.loops)
+        hooks.state.course = course
+        hooks.install(stepper)
+        if not self.resume():
             raise Ended("the script", None)
         self.beat = lambda: stepper.beat
-        return ScriptStep(self, stepper, 0 if beat else stepper.beat.steps_in(learner.events) + 1)
+        return ScriptStep(self, stepper, course)
 
     def about(self, beat: Rhythm) -> ScriptFields:
         def shown(path: str) -> str:
@@ -257,6 +262,8 @@ class Run:
             "generates": beat.request_level is not None,
             "compiled": counters["stats"]["unique_graphs"] > 0,
             "framework": self.framework,
+            "versions": self.python
+            and f"Python {platform.python_version()}, torch {torch.__version__}",
             "samples_from": None if beat.samples is None else source,
             "redirected": [shown(path) for path in changed[:MAX_LISTED_FILES]],
             "redirected_count": len(changed),
@@ -265,6 +272,14 @@ class Run:
             "enforced": self.policy.enforced,
             "trackers": trackers.in_use(),
         }
+
+
+def _in_step(own: Rhythm, learner: Learner) -> tuple[Rhythm, ...]:
+    """Return each rank's rhythm. All first pause equally long before their first backward pass."""
+    passes = (event.point for event in learner.events if event.kind == hooks.BACKWARD)
+    found = lockstep.gather((own, next(passes, own.start) - own.start))
+    lead = min(lead for _, lead in found)
+    return tuple(each._replace(start=each.start + its - lead) for each, its in found)
 
 
 def _no_rhythm(learner: Learner) -> Exception:
@@ -284,33 +299,34 @@ def _no_rhythm(learner: Learner) -> Exception:
 class ScriptStep(Loop):
     """Calling it runs one more of the script's steps, and returns that step's result."""
 
-    def __init__(self, run: Run, stepper: Stepper, steps_before: int) -> None:
-        self._run, self._stepper, self._steps_before = run, stepper, steps_before
+    def __init__(self, run: Run, stepper: Stepper, course: Course) -> None:
+        self._run, self._stepper, self._course = run, stepper, course
         self.items: int | None = None  # the samples in the latest step; a timed step has none
         self._counted: list[int] = []  # those of every step that has them
 
     @property
     def steps_taken(self) -> int:
-        return self._steps_before + self._stepper.steps
+        return self._stepper.steps
 
     @property
     def was_ordinary(self) -> bool:
         """Whether the latest step held no end of an epoch, and no other chore."""
-        return not (course := hooks.state.course) or course.latest_window < course.steps
+        return self._course.latest_window < self._course.steps
 
     def __call__(self) -> Any:
         if phases.are_recorded() != hooks.state.marking:
             hooks.set_marking(phases.are_recorded())
         phases.entered.add(phases.OTHER)  # A script always has phases.
         self._stepper.bare = phases.are_left_out()
-        course = hooks.state.course
+        course = self._course
         try:
             if not (handed := self._run.resume()):
                 raise Ended("the script", self._stepper.steps)
         except Exception as error:
-            vars(error)["stepbench_skipped"] = course and course.skipped
-            if course and not course.over:
+            vars(error)["stepbench_skipped"] = course.skipped
+            if not course.over:
                 course.end_step(last=True, holds_step=hooks.state.due)
+            lockstep.share_failure(error)
             raise
         result, self.items = handed
         if self.items is not None:
@@ -324,16 +340,16 @@ class ScriptStep(Loop):
         ends.append(read())
 
     def follow(self, clock: Clock, skipping: Skipping, sample_s: float) -> None:
-        if course := hooks.state.course:
-            course.clock, course.skipping, course.sample_s = clock, skipping, sample_s
-            clock.sift = course.sift
+        course = self._course
+        course.clock, course.skipping, course.sample_s = clock, skipping, sample_s
+        clock.sift = course.sift
 
-    def explorer(self, step: Step) -> Explorer | None:
-        return Explorer(hooks.state.course, step) if hooks.state.course else None
+    def explorer(self, step: Step) -> Explorer:
+        return Explorer(self._course, step)
 
     def course(self, step: Step, seconds: float) -> CourseFields | None:
         explorer = self.explorer(step)
-        return explorer.explore(seconds) if explorer else None
+        return lockstep.led(lambda: explorer.explore(seconds), explorer)
 
     def go_offline(self) -> bool:
         return self._run.go_offline()

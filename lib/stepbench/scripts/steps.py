@@ -27,6 +27,7 @@ from stepbench.scripts.hooks import (
     state,
 )
 from stepbench.scripts.rhythm import ANY, LOADER, REQUEST, Event, Rhythm
+from stepbench.timing import lockstep
 
 MAX_UPDATES, MAX_BATCHES = 100, 512  # in one step
 
@@ -85,7 +86,8 @@ def _sample_of_leaves(loss: Tensor | None) -> list[Tensor]:
             pending += [following for following, _ in node.next_functions]
     leaves = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)] or leaves
     plain = (leaf for leaf in leaves if type(leaf.data) is Tensor and leaf.layout == torch.strided)
-    return [leaf.detach().flatten()[:256].clone().nan_to_num() for leaf in plain]
+    held = (leaf for leaf in plain if leaf.untyped_storage().nbytes())  # FSDP frees its copies.
+    return [leaf.detach().flatten()[:256].clone().nan_to_num() for leaf in held]
 
 
 class Learner:
@@ -167,7 +169,7 @@ class Stepper:
     """Calls `pause` with each step's result and samples, when the next step is about to begin.
 
     The first call, before the first step, has neither. Ranks must not wait for each other in the
-    script while one is paused, so with `at_once` the pause comes straight after the update.
+    script while one is paused, so their pause comes straight after the update.
 
     A step that is `bare` has neither a result nor samples. Until the call that closes it, no other
     kind of call is heard. As many steps as are `ahead` end with `stamp()` in place of a pause.
@@ -178,11 +180,9 @@ class Stepper:
         beat: Rhythm,
         pause: Callable[[Any, int | None], None],
         stop: Callable[[Exception], None],
-        names: Names | None = None,
-        at_once: bool = False,
     ) -> None:
-        self.beat, self.pause, self.stop, self.at_once = beat, pause, stop, at_once
-        self.names, self.trains = names or Names(), beat.trains
+        self.beat, self.pause, self.stop = beat, pause, stop
+        self.names, self.trains, self.at_once = Names(), beat.trains, lockstep.size > 1
         self.points, self.started = 0, False
         self.steps = self.closers = self.updates = 0
         self.trained: set[int] = set()
@@ -239,12 +239,7 @@ class Stepper:
             self.updates, state.due, state.heard = 0, False, listened
             return
         counted = not self.bare and self.beat.samples is not None
-        if (
-            counted
-            and self.trains
-            and self.beat.samples == LOADER
-            and (self.started or self.at_once)
-        ):
+        if counted and self.trains and self.beat.samples == LOADER and self.started:
             self.samples = self._take_batches()
         finished = self.result, (self.samples if counted else None)
         self.steps += self.started
@@ -258,7 +253,7 @@ class Stepper:
     def reach(self, kind: str, thing: Any) -> None:
         if self.beat.key == REQUEST:  # Its loop tells when one begins.
             return
-        if not self.started and not self.at_once:
+        if not self.started:
             self.points += 1
             if self.points >= self.beat.start or (kind == BACKWARD and self.trains):
                 self.next_step()

@@ -134,6 +134,7 @@ class Census(TorchDispatchMode):
         self.tokens, self.differentiates = Tokens(), False
         self.convolution_flops = 0
         self.convolves = False
+        self.collectives = 0
         self.uncounted: set[str] = set()
         self.dtypes: Counter[str] = Counter()  # operations by floating-point dtype
         self.devices: Counter[str] = Counter()  # operations by device
@@ -153,6 +154,7 @@ class Census(TorchDispatchMode):
             if parts is not NotImplemented:
                 return parts
         out = func(*args, **kwargs)
+        self.collectives += "c10d" in func.namespace
         if func.namespace != "profiler":
             self._count(packet, args, kwargs, out)
             if not func.is_view:
@@ -245,4 +247,4 @@ def take(step: Step, kind: Callable[[], Census] = Census) -> dict[str, Any]:
         "uncounted": sorted(census.uncounted),
         "dtype": next((name for name, _ in (census.flops or census.dtypes).most_common(1)), None),
         "devices": used,
-    }
+    } | ({"collectives": census.collectives} if census.collectives else {})

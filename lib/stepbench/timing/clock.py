@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from stepbench.errors import Skipping
 from stepbench.schema import CourseFields
-from stepbench.timing import phases
+from stepbench.timing import lockstep, phases
 
 Step = Callable[[], Any]
 MAX_QUEUED_STEPS = 500  # between two synchronisations; this bounds the number of device events
@@ -67,7 +67,11 @@ class Sample(NamedTuple):
 
 
 class Clock:
-    """Times steps with all devices synchronised at both ends. Phases are timed on the first."""
+    """Times steps with all devices synchronised at both ends. Phases are timed on the first.
+
+    The ranks of a job start each run of steps together. Each gets the slowest rank's times, and
+    keeps its own phases.
+    """
 
     def __init__(
         self,
@@ -92,16 +96,36 @@ class Clock:
 
     def entered(self) -> set[str]:
         """Return the phases that the unmarked steps have gone through."""
-        return phases.entered
+        return set().union(*lockstep.gather(phases.entered))
+
+    def agreed_now(self) -> float:
+        """Read the clock, to decide whether to take more steps."""
+        return lockstep.agreed(self.now())
+
+    def _line_up(self) -> None:
+        self.result = None
+        self.wait()
+        lockstep.gather(None)
+
+    def _settled(self, own: list[Sample]) -> list[Sample]:
+        """Return the samples of the latest steps as they count."""
+        if lockstep.size == 1:
+            return self.sift(own)
+        slowest = max(lockstep.gather(times := [each.seconds for each in own]), key=sum)
+        waited = (sum(slowest) - sum(times)) / len(own)
+        for _, spent in filter(lambda each: each.phases, own):
+            spent[phases.OTHER] += waited
+        sifted = self.sift([Sample(s, each.phases) for s, each in zip(slowest, own, strict=True)])
+        times = lockstep.agreed([each.seconds for each in sifted])
+        return [Sample(s, each.phases) for s, each in zip(times, sifted, strict=True)]
 
     def total(self, step: Step) -> float:
         """Seconds for one step, with nothing marked but its ends."""
         with phases.left_out():
-            return self.sift([Sample(self._time(step), {})])[0].seconds
+            return self._settled([Sample(self._time(step), {})])[0].seconds
 
     def _time(self, step: Step) -> float:
-        self.result = None
-        self.wait()
+        self._line_up()
         start = self.now()
         self.result = step()
         self.wait()
@@ -123,7 +147,7 @@ class Clock:
             self.devices = self.find_devices()
             return result
 
-        return self.sift([Sample(self._time(step_and_look), {})])[0].seconds
+        return self._settled([Sample(self._time(step_and_look), {})])[0].seconds
 
     def sample(self, step: Step, max_stalls: float = math.inf) -> Sample:
         """Seconds for one step and for each of its phases.
@@ -137,7 +161,7 @@ class Clock:
             seconds = self._time(step)
         if self.stalls and len(marks) > max_stalls:
             marks.clear()
-        return self.sift([Sample(seconds, phases.split(marks, between, seconds))])[0]
+        return self._settled([Sample(seconds, phases.split(marks, between, seconds))])[0]
 
     def flow(self, step: Step, count: int, marked: bool = False) -> list[Sample]:
         """Run `count` steps as a plain loop does, with the host free to run ahead of a device.
@@ -150,7 +174,8 @@ class Clock:
         stretches = (
             min(MAX_QUEUED_STEPS, count - start) for start in range(0, count, MAX_QUEUED_STEPS)
         )
-        return [each for size in stretches for each in self.sift(self._stretch(step, size, marked))]
+        taken = (self._settled(self._stretch(step, size, marked)) for size in stretches)
+        return [sample for samples in taken for sample in samples]
 
     def lead_in(self, step_s: float) -> int:
         """Return how many steps refill the caches, and a device's queue, after other work."""
@@ -167,8 +192,7 @@ class Clock:
 
     def _stretch(self, step: Step, count: int, marked: bool) -> list[Sample]:
         read, between = self._readings()
-        self.result = None
-        self.wait()
+        self._line_up()
         cuts = [0]  # how many marks there were at each step's end
         with phases.recording(read) if marked else phases.left_out() as marks:
             start = self.now()

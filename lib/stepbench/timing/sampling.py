@@ -26,10 +26,10 @@ def warm_up(
     A loop that has only `limit` steps spends at most a tenth of them here.
     """
     times: list[float] = []
-    start, check_at = clock.now(), WARM_STEPS
+    start, check_at = clock.agreed_now(), WARM_STEPS
     while True:
         times.append(clock.warm(step))
-        spent = clock.now() - start
+        spent = clock.agreed_now() - start
         if spent >= most or (limit and len(times) >= limit // 10):
             return times
         if spent >= least and len(times) >= check_at:
@@ -60,11 +60,14 @@ def take(clock: Clock, step: Step, seconds: float, limit: int = MAX_SAMPLES) -> 
     If there are occasional slow steps, sampling may run over the budget to find their period.
     """
     times: list[float] = []
-    start, check_at = clock.now(), 20 if clock.devices else loops.REACH  # A device has `run_free`.
+    start, check_at = (
+        clock.agreed_now(),
+        20 if clock.devices else loops.REACH,
+    )  # A device has `run_free`.
     limit, count = min(limit, MAX_SAMPLES), 1
     while len(times) < limit:
         times += map(stored, clock.totals(step, count))
-        spent = clock.now() - start
+        spent = clock.agreed_now() - start
         # Looking at the times cools the caches, so quick steps run many at a time.
         fit = min(STRETCH_S, seconds / 32) / max(spent, 1e-9) * len(times)
         count = max(1, int(min(fit, len(times), limit - len(times))))

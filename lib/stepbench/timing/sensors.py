@@ -99,11 +99,11 @@ def watch(
         return None
     found, window = cards(wanted), ENERGY_WINDOW_S if seconds >= ENERGY_WINDOW_S else SHORT_WINDOW_S
     before = {name: card.ask("TotalEnergyConsumption") for name, card in found.items()}
-    steps, start, polled = 0, clock.now(), -POLL_S
+    steps, start, polled = 0, clock.agreed_now(), -POLL_S
     spent = 0.0
     while spent < window:  # also with no card to read, since other ranks may have one
         clock.total(step)
-        steps, spent = steps + 1, clock.now() - start
+        steps, spent = steps + 1, clock.agreed_now() - start
         if spent >= polled + POLL_S:
             polled = spent
             for card in found.values():

@@ -1,6 +1,7 @@
 """The rule for a system call that would reach an address. This runs in the guard's process.
 
 A script may reach the sockets of its own processes. Any other is outside, even on this machine.
+Under torchrun, the other ranks count as its own.
 """
 
 import errno
@@ -17,6 +18,7 @@ import psutil
 
 from stepbench.scripts.guard import files, refusals
 from stepbench.scripts.guard.caches import Additions, within
+from stepbench.scripts.guard.policy import Policy
 from stepbench.scripts.guard.seccomp import Call
 
 # Files in a run's scratch folder: the sockets that lead outside, and a mark that no more may.
@@ -24,6 +26,7 @@ OPENED, OFFLINE = "opened", "offline"
 # The services that a GPU's driver needs, and those that look up users.
 SERVICES = r"(/var)?/run/(nvidia[^/]*|systemd/userdb|nslcd)/.*|/var/lib/sss/pipes/nss"
 RESOLVERS, DNS_PORT = r".*/(nscd|systemd/resolve|avahi-daemon)/.*", 53
+CHOSEN_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range")
 AF_NETLINK, MMSGHDR_BYTES, MAX_ADDRESS_BYTES, MAX_MESSAGES = 16, 64, 128, 1024
 
 IP = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -53,19 +56,29 @@ def _addresses(call: Call) -> Iterator[bytes]:
 
 
 class Network:
-    """Decides for one run, whose first process is `pid`. If `open`, it may reach the outside."""
+    """Decides for one run, whose first process is `pid`."""
 
-    def __init__(self, pid: int, scratch: str, added: Additions, open: bool) -> None:
-        self.pid, self.scratch, self.added, self.open = pid, scratch, added, open
+    def __init__(self, pid: int, scratch: str, added: Additions, rules: Policy) -> None:
+        self.pid, self.scratch, self.added = pid, scratch, added
+        self.open, self.peers = rules.network, rules.peers
         self._own: set[object] = set()  # the addresses that have turned out to be the script's
 
     def _listening(self, kind: str) -> Iterator[object]:
-        first = psutil.Process(self.pid)
-        for process in (first, *first.children(recursive=True)):
+        family = []
+        for pid in {self.pid, *self.peers.launchers}:
+            with suppress(psutil.Error):
+                family += [first := psutil.Process(pid), *first.children(recursive=True)]
+        for process in family:
             with suppress(psutil.Error):
                 for each in process.net_connections(kind):
                     if each.status in (psutil.CONN_LISTEN, psutil.CONN_NONE):
                         yield each.laddr
+
+    def _is_peers(self, ip: IP, port: int) -> bool:
+        """Another machine's sockets cannot be seen, but its ranks let the kernel choose ports."""
+        if ip not in map(_ip, self.peers.addresses):
+            return False
+        return port == self.peers.port or port >= int(CHOSEN_PORTS.read_text().split()[0])
 
     def _outside(self, call: Call, error: int, kind: str, name: str, key: str | None = None) -> int:
         if self.open and not os.path.exists(f"{self.scratch}/{OFFLINE}"):
@@ -82,7 +95,11 @@ class Network:
         # The C library connects to a name's addresses, with no port, only to sort them.
         kind = refusals.LOOKUP if port == DNS_PORT else refusals.CONNECTION if port else "sorting"
         if not _is_local(ip):
-            return self._outside(call, errno.ENETUNREACH, kind, name)
+            return (
+                0
+                if self._is_peers(ip, port)
+                else self._outside(call, errno.ENETUNREACH, kind, name)
+            )
         bound = (each for each in self._listening("inet") if isinstance(each, tuple) and each)
         hosts = {_ip(host) for host, number in bound if number == port}
         if not any(ip == host or host.is_unspecified or ip.is_unspecified for host in hosts):

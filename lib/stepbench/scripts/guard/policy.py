@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
@@ -11,6 +10,8 @@ from typing import NamedTuple
 
 from stepbench.errors import InputError, MeasurementError
 from stepbench.processes import server
+from stepbench.processes.packing import Start
+from stepbench.processes.parallel import Peers
 from stepbench.scripts.guard import landlock, refusals, seccomp
 from stepbench.scripts.guard.caches import Cache
 
@@ -53,12 +54,14 @@ class Policy(NamedTuple):
     headers: str  # Inductor's folder in the real TMPDIR
     network: bool
     enforced: bool
+    peers: Peers = Peers()
 
     def launch(
-        self, descriptor: int, folder: str, variables: Mapping[str, str]
+        self, descriptor: int, folder: str, start: Start
     ) -> tuple[list[str], dict[str, str]]:
         """The script's variables can name code to run, so the guard's process starts without."""
-        orders = {"policy": self, "folder": folder, "variables": variables}
+        confined = server.command(server.__name__, descriptor, start.python)
+        orders = self, folder, dict(start.variables), confined
         command = server.command(f"{__package__}.process", descriptor)
         return command, os.environ | {ORDERS: json.dumps(orders)}
 
@@ -66,9 +69,8 @@ class Policy(NamedTuple):
         refusals.explain(scratch, error)
 
 
-def orders() -> tuple[Policy, str, dict[str, str]]:
-    """Return what `launch` was given, in the process that it has started."""
-    given = json.loads(os.environ.pop(ORDERS))
-    caches, *rest = given["policy"]
-    rules = Policy(tuple(Cache(*each) for each in caches), *rest)
-    return rules, given["folder"], given["variables"]
+def orders() -> tuple[Policy, str, dict[str, str], list[str]]:
+    """In the guard's process, return the policy and the server's folder, variables and command."""
+    (caches, headers, network, enforced, peers), *rest = json.loads(os.environ.pop(ORDERS))
+    rules = Policy(tuple(Cache(*c) for c in caches), headers, network, enforced, Peers(*peers))
+    return rules, *rest  # type: ignore[return-value]

@@ -42,7 +42,7 @@ class Runs:
         if pid not in self._runs:
             self.forget_ended()
             added = Additions(self.rules.caches)
-            self._runs[pid] = Network(pid, f"{self.folder}/{pid}", added, self.rules.network)
+            self._runs[pid] = Network(pid, f"{self.folder}/{pid}", added, self.rules)
         if pid != os.getpid():  # The server's own calls belong to no run.
             self._runs[group] = self._runs[pid]
         return self._runs[pid]
@@ -96,7 +96,7 @@ def _supervise(pid: int, client: int) -> None:
 
 
 def main(descriptor: int) -> None:
-    client, (rules, folder, variables) = os.getppid(), policy.orders()
+    client, (rules, folder, variables, command) = os.getppid(), policy.orders()
     runs, confined = Runs(rules, folder), ThreadPoolExecutor(1)
     variables |= {"TMPDIR": policy.make_temporary(folder, rules.headers)}
     server.adopt_orphans()
@@ -106,7 +106,6 @@ def main(descriptor: int) -> None:
             _in_background(seccomp.answer, listener, runs.decide)
         elif rules.enforced:
             sys.exit("the kernel has refused the guard's filter")
-        command = server.command(server.__name__, descriptor)
         start = partial(
             subprocess.Popen, command, pass_fds=[descriptor], env=os.environ | variables
         )

@@ -1,0 +1,196 @@
+"""What accounts for the change from one profile to another. docs/profiling.md has the rules."""
+
+import re
+from collections.abc import Sequence
+from difflib import SequenceMatcher
+from pkgutil import resolve_name
+from typing import Any
+
+import pandas as pd
+
+from stepbench import text
+from stepbench.profiling.spending import KEYS
+
+Spent = Sequence[dict[str, Any]]
+Pair = tuple[pd.DataFrame, pd.DataFrame]  # the old rows and the new
+
+COLUMNS = ["kind", "name", "old_s", "new_s", "change_s", "status", "phase", "line", "kernel"]
+PLACE = ["phase", "layer", "type", "code", "kernel"]  # A line is known by its code.
+# Each kind of row takes what the earlier kinds have left, in groups by these columns.
+KINDS = {
+    "layer": ["layer", "type"],
+    "line": ["code"],
+    "kernel": ["kernel", "phase"],
+    "phase": ["phase"],
+}
+REST = "all the rest"
+MIN_SHARE, MIN_HOST_SHARE = 0.02, 0.05  # of the step; page faults move the host's time about
+# By these shares the same work differs from one process to the next, on a device and on the host.
+DEVICE_NOISE, HOST_NOISE = 0.03, 0.4
+HEADER = "change", "what", "before", "after", "mostly in"
+
+
+def _frame(spent: Spent) -> pd.DataFrame:
+    rows = pd.DataFrame(list(spent), columns=[*KEYS, "seconds", "noise", "corrected"])
+    unwrapped = rows.layer.str.replace(
+        r"(^|\.)(module|_checkpoint_wrapped_module)(?=\.)", "", regex=True
+    )
+    rows["layer"], rows["type"] = unwrapped.str.lstrip("."), rows.type.str.removeprefix("FSDP")
+    rows["code"] = rows.code.where(rows.code != "", rows.line)
+    scatter = rows.on_host.map({True: HOST_NOISE, False: DEVICE_NOISE})
+    rows["doubt"] = rows.corrected + rows.seconds * scatter / 2
+    rows["host_s"] = rows.seconds * rows.on_host
+    return rows
+
+
+def _renumbered(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """Give old layers their new names, where an added or removed one has moved the numbers."""
+    before, after = (list(dict.fromkeys(zip(r.layer, r.type, strict=True))) for r in (old, new))
+    if set(before) == set(after):
+        return old
+    ours, theirs = (
+        [(re.sub(r"\d+", "", name), kind) for name, kind in each] for each in (before, after)
+    )
+    blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+    names = {before[a + n]: after[b + n][0] for a, b, size in blocks for n in range(size)}
+    taken = {(name, kind) for (_, kind), name in names.items()}
+    names |= {key: f"the former {key[0]}" for key in before if key not in names and key in taken}
+    return old.assign(
+        layer=[names.get(key, key[0]) for key in zip(old.layer, old.type, strict=True)]
+    )
+
+
+def _edited(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    """Take a line whose code has changed in its place for the same line."""
+    fresh = new[~new.code.isin(old.code)].drop_duplicates("line").set_index("line").code
+    return old.assign(
+        code=old.code.where(old.code.isin(new.code), old.line.map(fresh).fillna(old.code))
+    )
+
+
+def _joined(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
+    both = pd.concat(
+        [new.assign(new_s=new.seconds, old_s=0.0), old.assign(new_s=0.0, old_s=old.seconds)]
+    )
+    sums = dict.fromkeys(("old_s", "new_s", "noise", "doubt", "host_s"), "sum")
+    return both.groupby(PLACE, sort=False).agg(sums | {"line": "first"})
+
+
+def _syncs(rows: pd.DataFrame, old: pd.DataFrame, new: pd.DataFrame) -> list[dict[str, Any]]:
+    """A synchronisation that only one side has takes from `rows` the idle time that it adds."""
+    found = []
+    for own, other, (more, less) in (
+        (new, old, ("new_s", "old_s")),
+        (old, new, ("old_s", "new_s")),
+    ):
+        for name, exposed in own[~own.sync.isin(["", *other.sync])].groupby("sync"):
+            added = (rows[more] - rows[less]).clip(lower=0)
+            taken = (
+                exposed.groupby(PLACE)
+                .seconds.sum()
+                .reindex(rows.index, fill_value=0)
+                .clip(upper=added)
+            )
+            if taken.sum() >= MIN_SHARE * own.seconds.sum():
+                rows[more] -= taken
+                times = {more: taken.sum(), less: 0.0, "line": exposed.sync_line.iloc[0]}
+                found.append({"kind": "synchronisation", "name": name, **times})
+    return found
+
+
+def _described(kind: str, rows: pd.DataFrame) -> dict[str, Any]:
+    """Name a group of rows, with the phase, line and kernel that have most of its change."""
+    change, first = rows.new_s - rows.old_s, rows.iloc[0]
+    found = {"kind": kind, "old_s": rows.old_s.sum(), "new_s": rows.new_s.sum()}
+    for column in ("phase", "line", "kernel"):
+        shares = change.groupby(rows[column]).sum() / change.sum()
+        found[column] = shares.idxmax() if shares.max() > 0.5 else ""
+    layer = first.layer if first.type in first.layer else f"{first.layer} ({first.type})"
+    return found | {"name": {"layer": layer, "line": first.code}.get(kind) or first[kind]}
+
+
+def _stands_out(group: pd.DataFrame, step_s: float, on_both_sides: bool) -> bool:
+    """Work that only one side has cannot be the same work at another speed."""
+    total = group[["old_s", "new_s", "noise", "doubt", "host_s"]].sum()
+    on_host = on_both_sides and total.host_s > (total.old_s + total.new_s) / 2
+    least = step_s * (MIN_HOST_SHARE if on_host else MIN_SHARE)
+    return bool(
+        abs(total.new_s - total.old_s) > max(least, total.noise + total.doubt * on_both_sides)
+    )
+
+
+def _accounted(old: pd.DataFrame, new: pd.DataFrame) -> list[dict[str, Any]]:
+    joined = _joined(old, new)
+    found, rows = _syncs(joined, old, new), joined.reset_index()
+    step_s = min(old.seconds.sum(), new.seconds.sum())
+    for kind, columns in KINDS.items():
+        naming = columns[: 1 + (kind == "layer")]
+        before, after = (set(side[naming].itertuples(False, None)) for side in (old, new))
+        named = rows[(rows[columns[0]] != "") & ((rows.layer == "") | (kind != "line"))]
+        for key, group in named.groupby(columns, sort=False):
+            name = key[: len(naming)]
+            status = "appeared" if name not in before else "" if name in after else "vanished"
+            if _stands_out(group, step_s, not status):
+                found.append(_described(kind, group) | {"status": status})
+                rows = rows.drop(group.index)
+    found.sort(key=lambda row: -abs(row["new_s"] - row["old_s"]))
+    rest = {"kind": "", "name": REST, "old_s": rows.old_s.sum(), "new_s": rows.new_s.sum()}
+    return [*found, rest] if found else []
+
+
+class Difference(pd.DataFrame):  # type: ignore[misc]
+    """The table that `Profile.against` returns. Whatever is made from it is a plain DataFrame."""
+
+    def plot(self, title: str | None = None) -> Any:
+        """Draw each row's change under `title`."""
+        return resolve_name("stepbench.report.profile_plot:difference")(
+            self, title or headline(self)
+        )
+
+
+def table(old: Spent, new: Spent) -> Difference:
+    """Return the rows that account for the change, the largest first, and then the rest."""
+    before, after = _frame(old), _frame(new)
+    rows = pd.DataFrame(
+        _accounted(_edited(_renumbered(before, after), after), after), columns=COLUMNS
+    )
+    rows = rows.astype({"old_s": float, "new_s": float}).assign(
+        change_s=lambda r: r.new_s - r.old_s
+    )
+    syncs = rows.kind == "synchronisation"
+    rows.loc[syncs, "status"] = (rows.change_s > 0).map({True: "appeared", False: "vanished"})
+    found = Difference(rows.fillna(""))
+    found.attrs = {"old_s": float(before.seconds.sum()), "new_s": float(after.seconds.sum())}
+    return found
+
+
+def signed(seconds: float) -> str:
+    return ("-" if seconds < 0 else "+") + text.seconds(abs(seconds)) if seconds else "no change"
+
+
+def headline(found: pd.DataFrame) -> str:
+    old, new = found.attrs["old_s"], found.attrs["new_s"]
+    times = (
+        f"A step takes {text.seconds(new)} in place of {text.seconds(old)} ({signed(new - old)})"
+    )
+    return (
+        f"{times}." if len(found) else f"{times}, and no part of it has changed beyond its noise."
+    )
+
+
+def label(row: Any) -> str:
+    name = f"{row.line} ({row.name})" if row.kind == "line" and row.line != row.name else row.name
+    words = f"{row.kind} {name.removeprefix('void ')[:90]}".strip()
+    return f"{words}, which {row.status}" if row.status else words
+
+
+def cells(found: pd.DataFrame) -> list[tuple[str, ...]]:
+    """Return the rows as text, for the `HEADER`."""
+    shown = []
+    for row in found.itertuples():
+        where = (
+            getattr(row, name)[:60] for name in ("phase", "line", "kernel") if name != row.kind
+        )
+        times = (text.seconds(t) if t else "" for t in (row.old_s, row.new_s))
+        shown.append((signed(row.change_s), label(row), *times, ", ".join(filter(None, where))))
+    return shown

@@ -1,0 +1,73 @@
+"""Finding a rank that holds up the others. This runs in each rank.
+
+All ranks take equally long, since they wait for each other. So a rank's own work is its step
+without the communication that is not hidden, which holds that waiting.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from stepbench import stats
+from stepbench.profiling import differences
+from stepbench.profiling.analysis import Analysis
+from stepbench.profiling.causes import Cause
+from stepbench.profiling.profile import TIMES
+from stepbench.profiling.timeline import COMMUNICATION
+from stepbench.profiling.tracks import innermost
+from stepbench.timing import lockstep
+
+MIN_SHARE = 0.08  # of the step
+MIN_SPREAD_SHARE = 0.3  # on a CPU, if no one place has the excess; cores differ by less
+CONFIDENCE = 0.99
+
+Fields = dict[str, Any]  # of a `Profile`
+
+
+def own_work(analysis: Analysis) -> np.ndarray:
+    """Return the seconds of each recorded step in which this rank did not wait for a collective."""
+    slices, count = analysis.slices, analysis.steps.count or 1
+    own = slices[slices.row != COMMUNICATION]
+    return np.bincount(innermost(analysis.steps.windows).at(own.start), own.seconds * count, count)
+
+
+def _slowest(work: np.ndarray, least_s: float) -> tuple[int, int, float] | None:
+    """Return the rank with clearly more work than the others, a typical one, and the excess."""
+    order = np.argsort(work.mean(1))
+    rank, typical = int(order[-1]), int(order[(len(order) - 2) // 2])
+    excess = work[rank] - np.median(np.delete(work, rank, 0), 0)
+    sure = len(excess) > 2 and excess.mean() > stats.margin(excess.tolist(), CONFIDENCE)
+    return (rank, typical, float(excess.mean())) if sure and excess.mean() > least_s else None
+
+
+def _cause(rank: int, excess: float, slow: Fields, usual: Fields) -> Cause | None:
+    own = ([row for row in f["spent"] if row["phase"] != "communication"] for f in (usual, slow))
+    rows = differences.table(*own).query("kind != '' and change_s > 0")
+    cause = Cause(kind="straggler", seconds=excess, place="", count=rank, detail="")
+    if rows.change_s.sum() < excess / 2:
+        spread = slow["device"] == "cpu" and excess < MIN_SPREAD_SHARE * slow["span_s"]
+        return None if spread else cause | {"detail": ", in all its work"}
+    top = rows.iloc[0]
+    place = f"{top.line} ({top['name']})" if top.kind == "line" else top.line
+    place = " in ".join(filter(None, (place, f"layer {top['name']}" * (top.kind == "layer"))))
+    return cause | {"place": place, "detail": f", in the phase {top.phase}" * bool(top.phase)}
+
+
+def of_job(own: Fields, work: np.ndarray) -> Fields:
+    """Return the profile of the rank that holds up the others, or else of rank 0."""
+    if lockstep.size == 1:
+        return own
+    every = lockstep.gather({name: own[name] for name in (*TIMES, "device", "spent")})
+    files = [{"rank": n} | {name: each[name] for name in TIMES} for n, each in enumerate(every)]
+    shown, cause, works = 0, None, np.array(lockstep.gather(work))
+    talks = all(each["communication_s"] for each in every)
+    if talks and (slowest := _slowest(works, MIN_SHARE * every[0]["span_s"])):
+        rank, typical, excess = slowest
+        if cause := _cause(rank, excess, every[rank], every[typical]):
+            shown = rank
+    found = lockstep.gather(own if lockstep.rank == shown else {})[shown]
+    return found | {
+        "files": files,
+        "rank": shown,
+        "causes": found["causes"] + [cause] * bool(cause),
+    }
