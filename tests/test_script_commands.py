@@ -114,7 +114,7 @@ def test_a_crash_shows_the_scripts_traceback_and_output(train, tmp_path, capfd):
         (["watch"], "name a script"),
         (["watch", "trian.py"], "there is no script trian.py"),
         (["watch", "--secnds", "1", "train.py"], "did you mean '--seconds'"),
-        (["watch", "torchrun", "train.py"], "leave out torchrun"),
+        (["watch", "--workers", "2", "torchrun", "train.py"], "leave out workers"),
         (["ab", "train.py"], "give two command lines"),
         (["ab", "train.py", "train.py 'x"], "no closing quotation"),
         (["ab", "train.py", "--revisions", "a", "b"], "in a git repository"),

@@ -182,7 +182,7 @@ def test_a_ddp_script_runs_on_two_workers_and_says_so_on_one():
     found = sb.measure(example("distributed"), 0.2, workers=2, timeout=120)
     assert (found.details["items"], found.details["parallel"]) == (16, "DDP")
     assert set(found.phases) >= TRAINING
-    with pytest.raises(sb.MeasurementError, match="give workers=2"):
+    with pytest.raises(sb.MeasurementError, match="put `torchrun --nproc-per-node 2` before it"):
         sb.measure(example("distributed"))
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from pytest import approx
 
 import stepbench as sb
-from stepbench.jobs import launcher
+from stepbench.jobs import launcher, remote
 from stepbench.processes import packing, parallel
 from stepbench.processes.worker import Worker
 from stepbench.results.case_stats import derived
@@ -61,6 +61,22 @@ def test_training_without_replicate_is_refused(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_workload_may_share_its_gradients_by_hand():
+    def build():
+        model = network()
+
+        def step():
+            model(torch.ones(4)).sum().backward()
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad.zero_())
+
+        return step
+
+    found = sb.measure(build, 0.1, workers=2).details
+    assert (found["parallel"], found["collectives"], found["probe"]) == ("collectives", 4, None)
+
+
+@pytest.mark.slow
 def test_a_step_is_the_slowest_ranks_and_all_take_as_many(tmp_path):
     def build(device="cpu"):
         rank, x = dist.get_rank(), torch.ones(1)
@@ -93,7 +109,7 @@ def test_efficiency_and_communication_come_from_paired_steps():
         (lambda: os.kill(os.getpid(), signal.SIGSEGV), "error", "rank 1: .*signal 11"),
         (lambda: torch.empty(2**50), "oom", "rank 1: "),
         (lambda: 1 / 0, "error", "rank 1: ZeroDivisionError"),
-        (lambda: time.sleep(600), "timeout", "not finished"),
+        (lambda: time.sleep(600), "timeout", "rank 1 hangs at .*; not finished"),
     ],
 )
 def test_a_failing_rank_costs_its_case_and_leaves_no_process(
@@ -114,12 +130,12 @@ def test_a_failing_rank_costs_its_case_and_leaves_no_process(
 
 def test_the_cause_is_told_and_not_its_echo():
     reasons = ["the process exited with code 75", "DistBackendError: NCCL error"]
-    cause = parallel._cause([{"status": "error", "reason": reason} for reason in reasons])
-    assert cause.reason.startswith("rank 1: DistBackendError")
+    cause = parallel.cause([{"status": "error", "reason": reason} for reason in reasons], [])
+    assert cause["reason"].startswith("rank 1: DistBackendError")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", ["fork", "spawn"])  # A machine with a GPU spawns.
+@pytest.mark.parametrize("start", ["fork", "spawn"])  # Once a GPU's driver is open, it spawns.
 def test_a_local_run_listens_on_loopback_only(tmp_path, start):
     def build():
         family = psutil.Process(), psutil.Process().parent()
@@ -128,11 +144,15 @@ def test_a_local_run_listens_on_loopback_only(tmp_path, start):
         (tmp_path / f"listens{dist.get_rank()}").write_text(" ".join(addresses))
         return lambda: None
 
-    job = {"payload": packing.pack(build, {}), "device": "cpu"}
-    job |= {"seconds": 0.05, "timeout": 120}
     with Worker() as worker:
-        outcomes = worker.call(parallel.LAUNCH, job, 2, str(tmp_path), start, timeout=120)
-    assert [outcome["status"] for outcome in outcomes] == ["ok", "ok"]
+        if start == "spawn":
+            worker.call(
+                exec, "import stepbench.processes.server as s; s.can_fork = bool", {}, timeout=9
+            )
+        worker._ranks = parallel.Ranks(2, worker.scratch)
+        worker.call(*worker._ranks.start, timeout=120)
+        case = worker.call(remote.ranks.run, packing.pack(build, {}), 0.05, "cpu", 2, timeout=120)
+    assert len(case["ranks"]) == 2
     heard = {ip for path in tmp_path.glob("listens*") for ip in path.read_text().split()}
     assert heard and heard <= {"127.0.0.1", "::1"}
 

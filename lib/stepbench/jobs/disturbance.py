@@ -18,6 +18,8 @@ PROC = Path("/proc")
 
 Fields = TypeVar("Fields", bound=Mapping[str, Any])
 
+other_ranks: set[int] = set()  # their process groups, whose work is the job's own
+
 
 class Counts(NamedTuple):
     """Seconds since an arbitrary start."""
@@ -43,12 +45,12 @@ def counts() -> Counts:
     allowed = {f"cpu{n}" for n in os.sched_getaffinity(0)} if PROC.is_dir() else set()
     rows = (line.split() for text in _texts("stat") for line in text.splitlines())
     cores = [list(map(int, row[1:9])) for row in rows if row[0] in allowed]
-    group = str(os.getpgrp())
+    groups = set(map(str, (os.getpgrp(), *other_ranks)))
     processes = (text.rpartition(")")[2].split() for text in _texts("[0-9]*/stat"))
     return Counts(
         wall=time.monotonic(),
         waited=sum(int(text.split()[1]) for text in _texts("self/task/*/schedstat")) / 1e9,
-        own=tick * sum(sum(map(int, row[11:15])) for row in processes if row[2:3] == [group]),
+        own=tick * sum(sum(map(int, row[11:15])) for row in processes if groups & {*row[2:3]}),
         busy=tick * sum(sum(core[:3]) for core in cores),
         stolen=tick * sum(core[7] for core in cores),
     )

@@ -8,7 +8,9 @@ import json
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
+import socket
 import sys
 import threading
 import time
@@ -25,6 +27,7 @@ import torch.distributed as dist
 
 from stepbench import host, inputs
 from stepbench.errors import StepbenchError
+from stepbench.jobs import disturbance
 from stepbench.processes import child, parallel, server
 from stepbench.processes.parallel import Failure, State
 from stepbench.timing import flags, lockstep
@@ -71,6 +74,8 @@ def _meet(store: Any, folder: str, is_cancelled: Callable[[], bool] = lambda: Fa
     pulse = f"{folder}/{rank}.state", is_cancelled
     threading.Thread(target=_pulse, args=pulse, name=THREAD, daemon=True).start()
     lockstep.join(dist.PrefixStore("lockstep", store), rank, size)
+    every = lockstep.gather((machine := socket.gethostname(), os.getpgrp()))
+    disturbance.other_ranks = {group for name, group in every if name == machine}
     plain, groups = vars(dist.distributed_c10d)["rendezvous"], itertools.count()
 
     def rendezvous(url: str, own: int = -1, count: int = -1, **options: Any) -> Iterator[Any]:
@@ -88,16 +93,22 @@ def _note_failure(folder: str, rank: int, failure: Failure) -> None:
 
 
 def _rank(calls: Connection, folder: str, settings: dict[str, Any] | None) -> NoReturn:
-    """Run the worker's calls until one fails. Rank 0 receives them, and gives the answers."""
+    """Run the worker's calls until one fails. Rank 0 receives them, and gives the answers.
+
+    The first answer, to the call that started the ranks, holds their process groups.
+    """
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):  # The launcher handles these.
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     multiprocessing.set_start_method(None, force=True)  # A spawned rank's loaders would spawn too.
     logging.disable(logging.NOTSET)
-    rank, answer = int(os.environ["RANK"]), child.NOTHING
+    rank = int(os.environ["RANK"])
+    if sys.platform == "linux" and parallel.ONE_SESSION not in os.environ:
+        os.setsid()  # as under torchrun; Linux shares out the cores by session
     try:
         flags.apply(settings or {})
         _meet(dist.FileStore(f"{folder}/store", int(os.environ["WORLD_SIZE"])), folder)
+        answer = pickle.dumps((lockstep.gather(os.getpgrp()), None))
         while True:
             if not rank:
                 calls.send_bytes(answer)

@@ -29,7 +29,6 @@ OUT_OF_MEMORY = (
     "find was unable to find an engine",  # cuDNN's search swallows the real error.
 )
 MEASURING, WORKLOADS = (inputs.PACKAGE, "<frozen runpy>"), f"{inputs.PACKAGE}workloads"
-NOTHING = pickle.dumps((None, None))  # the answer of a call that returns None
 
 calls: Connection  # to the client
 inherited: dict[str, Any] = {}  # the client's settings that are not torch's defaults

@@ -24,6 +24,7 @@ ECHO = re.compile(
     rf"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport|{lockstep.ALONE}|"
     rf"(?P<ended>exited with code {CANCELLED}|signal 15\b)"
 )
+ONE_SESSION = "STEPBENCH_ONE_SESSION"  # With this variable, the ranks share one, as Lightning's do.
 PULSE_S, STILL_S = 0.5, 2.0  # A rank writes its state so often, and hangs if that stays so long.
 MEETING_S, ANSWERING_S = 900.0, 30.0  # for the other machines to start a job, and to end a call
 

@@ -137,6 +137,7 @@ class Worker:
 
     def __init__(self, payload: bytes = b"", ranks: int = 0) -> None:
         self._ranks: parallel.Ranks | None = None
+        self._groups: list[int] = []  # those of its ranks
         self._start: Start | None = getattr(payload, "start", None)
         self._forker = forker = start_server(self._start)
         forker.workers += 1
@@ -174,7 +175,7 @@ class Worker:
             self.call("stepbench.processes.child:adopt", *state, timeout=START_TIMEOUT_S)
             if ranks := self._start.ranks if self._start else ranks:
                 self._ranks = parallel.Ranks(ranks, self.scratch)
-                self.call(*self._ranks.start, timeout=START_TIMEOUT_S)
+                self._groups = self.call(*self._ranks.start, timeout=START_TIMEOUT_S) or []
         except BaseException:
             self.close()
             raise
@@ -249,15 +250,19 @@ class Worker:
         self._start.guard.explain(self.scratch, error)
         return error
 
+    def _signal(self, number: int) -> None:
+        for group in (self.pid, *self._groups):
+            server.signal_group(group, number)
+
     def resume(self) -> None:
-        server.signal_group(self.pid, signal.SIGCONT)
+        self._signal(signal.SIGCONT)
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
         """Run the process only inside this block, since its idle OpenMP threads would spin."""
         self.resume()
         yield
-        server.signal_group(self.pid, signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
 
     def _read_log(self) -> bool:
         chunk = self._log.read(65536)
@@ -286,7 +291,7 @@ class Worker:
         if self.pid is not None:
             server.signal_group(self.pid, signal.SIGKILL)
             self._read_number(30)
-            self.pid = None
+            self.pid, self._groups = None, []
         self._forker.workers -= not self._calls.closed
         for end in (self._calls, self._life, self._log):
             end.close()

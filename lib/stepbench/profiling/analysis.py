@@ -91,6 +91,8 @@ class Analysis:
         busy = float(seconds[slices.kernel != NONE].sum()) if self.on_device else None
         talks = slices.communicating
         exposed = float(seconds[talks & ~slices.computing].sum()) if talks.any() else None
+        if self.on_device or not talks.any():  # What gloo's threads free is not recorded.
+            causes += self.allocations.growth()
         loads = any(cause["kind"] == "data" for cause in causes)
         loads |= len(named(steps.host, places.LOADER)) > 0
         waited = sum(cause["seconds"] for cause in causes if cause["kind"] == "data")
@@ -109,7 +111,7 @@ class Analysis:
             "peak_memory": self.allocations.peak(),
             "places": self._rows() if self.places.sites.known else [],
             "spent": spending.rows(slices, steps, self.places, search.waits),
-            "causes": [*causes, *self.allocations.growth()],
+            "causes": causes,
             "cautions": list(steps.cautions),
             "outer_lines": self._outer_lines(),
         }

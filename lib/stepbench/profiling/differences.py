@@ -62,10 +62,9 @@ def _renumbered(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
 
 def _edited(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     """Take a line whose code has changed in its place for the same line."""
-    fresh = new[~new.code.isin(old.code)].drop_duplicates("line").set_index("line").code
-    return old.assign(
-        code=old.code.where(old.code.isin(new.code), old.line.map(fresh).fillna(old.code))
-    )
+    fresh = dict(new[~new.code.isin(old.code)][["line", "code"]].itertuples(False, None))
+    gone = old[~old.code.isin(new.code) & old.line.isin(fresh)]
+    return old.assign(code=old.code.mask(old.index.isin(gone.index), old.line.replace(fresh)))
 
 
 def _joined(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
@@ -79,10 +78,8 @@ def _joined(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
 def _syncs(rows: pd.DataFrame, old: pd.DataFrame, new: pd.DataFrame) -> list[dict[str, Any]]:
     """A synchronisation that only one side has takes from `rows` the idle time that it adds."""
     found = []
-    for own, other, (more, less) in (
-        (new, old, ("new_s", "old_s")),
-        (old, new, ("old_s", "new_s")),
-    ):
+    ways = (new, old, "new_s", "old_s", "appeared"), (old, new, "old_s", "new_s", "vanished")
+    for own, other, more, less, status in ways:
         for name, exposed in own[~own.sync.isin(["", *other.sync])].groupby("sync"):
             added = (rows[more] - rows[less]).clip(lower=0)
             taken = (
@@ -94,7 +91,7 @@ def _syncs(rows: pd.DataFrame, old: pd.DataFrame, new: pd.DataFrame) -> list[dic
             if taken.sum() >= MIN_SHARE * own.seconds.sum():
                 rows[more] -= taken
                 times = {more: taken.sum(), less: 0.0, "line": exposed.sync_line.iloc[0]}
-                found.append({"kind": "synchronisation", "name": name, **times})
+                found.append({"kind": "synchronisation", "name": name, "status": status, **times})
     return found
 
 
@@ -134,8 +131,8 @@ def _accounted(old: pd.DataFrame, new: pd.DataFrame) -> list[dict[str, Any]]:
                 found.append(_described(kind, group) | {"status": status})
                 rows = rows.drop(group.index)
     found.sort(key=lambda row: -abs(row["new_s"] - row["old_s"]))
-    rest = {"kind": "", "name": REST, "old_s": rows.old_s.sum(), "new_s": rows.new_s.sum()}
-    return [*found, rest] if found else []
+    rest = {"name": REST, "old_s": rows.old_s.sum(), "new_s": rows.new_s.sum()}
+    return [dict.fromkeys(COLUMNS, "") | row for row in (*found, rest) if found]
 
 
 class Difference(pd.DataFrame):  # type: ignore[misc]
@@ -154,12 +151,9 @@ def table(old: Spent, new: Spent) -> Difference:
     rows = pd.DataFrame(
         _accounted(_edited(_renumbered(before, after), after), after), columns=COLUMNS
     )
-    rows = rows.astype({"old_s": float, "new_s": float}).assign(
-        change_s=lambda r: r.new_s - r.old_s
-    )
-    syncs = rows.kind == "synchronisation"
-    rows.loc[syncs, "status"] = (rows.change_s > 0).map({True: "appeared", False: "vanished"})
-    found = Difference(rows.fillna(""))
+    rows = rows.astype({"old_s": float, "new_s": float})
+    rows["change_s"] = rows.new_s - rows.old_s
+    found = Difference(rows)
     found.attrs = {"old_s": float(before.seconds.sum()), "new_s": float(after.seconds.sum())}
     return found
 

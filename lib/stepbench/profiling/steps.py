@@ -10,7 +10,7 @@ STEP, UPDATE = r"^ProfilerStep#", r"^Optimizer\.step#"
 NODE = r"^autograd::engine::evaluate_function|^torch::autograd::AccumulateGrad"
 # On a CPU, a compiled graph's kernels are no operators, so the graph stands for them.
 COMPILED = r"^## Call CompiledFxGraph|^CompiledFunction|^triton_"
-OPERATOR = rf"^(?!autograd::|torch::autograd|profiler::)\w+::|{COMPILED}"
+OPERATOR = rf"^(?!autograd::|torch::autograd|profiler::|FSDP::)\w+::|{COMPILED}"
 STUB = 0.1  # A last step with less than this share of the others' events is cut short.
 MAX_UPDATES = 8
 

@@ -50,6 +50,7 @@ def _cause(rank: int, excess: float, slow: Fields, usual: Fields) -> Cause | Non
     top = rows.iloc[0]
     place = f"{top.line} ({top['name']})" if top.kind == "line" else top.line
     place = " in ".join(filter(None, (place, f"layer {top['name']}" * (top.kind == "layer"))))
+    cause["row"] = top.line if top.kind == "line" else top["name"].partition(" (")[0]
     return cause | {"place": place, "detail": f", in the phase {top.phase}" * bool(top.phase)}
 
 

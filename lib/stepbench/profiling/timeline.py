@@ -15,6 +15,7 @@ from stepbench.profiling.steps import Steps
 from stepbench.profiling.tracks import NONE, innermost, pick
 
 COLLECTIVE = r"(?i)^(?:void )?(?:[nr]ccl|mscclKernel|oneccl)"
+WAITING = r"^_?c10d\w*::"  # the operators that start a collective, or wait for one
 TINY_S = 2e-5  # An operator or kernel this short costs about as much to start as to run.
 MAX_EVENT_S = 2.5e-6  # the most that following one Python call or line is taken to cost
 MAX_STRETCH = 1.3
@@ -50,7 +51,8 @@ def cut(trace: Trace, steps: Steps, places: Places) -> pd.DataFrame:
         computing, owner = other != NONE, np.where(kernel == NONE, _queued(kernels, start), kernel)
         host = owner == NONE
     else:
-        computing, owner = operator != NONE, kernel
+        waiting = innermost(named(steps.host, WAITING)).on(start)  # perhaps inside an operator
+        computing, owner = (operator != NONE) & ~waiting, kernel
         host = pick(steps.operators.end - steps.operators.start, operator, 0.0) < TINY_S
     slices = places.at(np.where(owner == NONE, start, pick(kernels.launch, owner, 0.0)))
     slices = slices.assign(start=start, seconds=length / (steps.count or 1), kernel=kernel)

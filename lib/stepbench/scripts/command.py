@@ -169,7 +169,8 @@ class Script:
                 raise
             if isinstance(found, Discovery):
                 break
-            job = job._replace(ranks=parallel.check(found))  # It would have started them itself.
+            variables = job.variables | {parallel.ONE_SESSION: "1"}  # It would start them itself.
+            job = job._replace(ranks=parallel.check(found), variables=variables)
         rhythms, first_run, early, modules = found
         if len(modules) < MIN_HEAVY_MODULES or not policy.can_confine():
             modules, early = [], {n: v for n, v in early.items() if n.startswith(host.TUNING)}
