@@ -11,6 +11,7 @@ from pytest import approx
 import stepbench as sb
 from followed import write
 from stepbench.cli import main
+from stepbench.profiling import differences, spending
 from test_traces import LOADER, Made
 
 LAYERS = {"Linear_0": 2, "ReLU_0": 1, "Linear_1": 3}
@@ -93,6 +94,33 @@ def test_a_new_synchronisation_gets_the_idle_time_that_follows_it(against):
     assert brief(against({"sync": True})) == [
         ("synchronisation", "aten::item in log", -0.4, "vanished")
     ]
+
+
+def test_traces_that_were_recorded_in_two_ways_are_not_compared(against):
+    with pytest.raises(sb.InputError, match="only one of the traces has Python stacks"):
+        against(stacks=False)
+
+
+def lines(*rows):
+    plain = dict.fromkeys(spending.KEYS, "") | {
+        "on_host": True,
+        "custom": True,
+        "noise": 0,
+        "corrected": 0,
+    }
+    keys = "layer", "line", "code", "seconds"
+    return [plain | dict(zip(keys, row, strict=True)) for row in rows]
+
+
+def test_a_new_line_is_found_beside_its_twin_and_inside_a_large_layer():
+    old = [("", "a.py:4", "b = a @ a", 0.01), ("net", "a.py:20", "big()", 0.05)]
+    new = [("", "a.py:2", "b = a @ a", 0.004), *old, ("net", "a.py:21", "log()", 0.008)]
+    found = differences.table(lines(*old), lines(*new))
+    assert found[:-1][["line", "status"]].values.tolist() == [
+        ["a.py:21", "appeared"],
+        ["a.py:2", "appeared"],
+    ]
+    assert differences.largest(found, 1).change_s.tolist() == [approx(0.008), approx(0.004)]
 
 
 def test_traces_without_steps_are_not_compared(against):

@@ -179,7 +179,7 @@ def test_none_of_the_users_code_runs_before_its_process_is_confined(tmp_path, mo
     monkeypatch.syspath_prepend(site)
     monkeypatch.setattr("stepbench.scripts.command.MIN_HEAVY_MODULES", 1)
     script = sb.script("-m", "mine", cwd=tmp_path, env={"PYTHONPATH": site / "start"})
-    launch = script.prepare_for_workers({}, 60, alone=True)
+    launch = script.prepare_for_workers({}, 60, workers=1)
     assert "helper" in launch.worker_start.modules
     assert "mine.train" not in launch.worker_start.modules
     assert len(follow(launch, 3)["steps"]) == 3

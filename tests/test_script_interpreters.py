@@ -109,3 +109,4 @@ def test_a_plain_python_is_the_shells_unless_that_has_no_torch(tmp_path, monkeyp
     ):
         monkeypatch.setenv("PATH", str(folder))
         assert from_command_line("python -u train.py", cwd=tmp_path).python == meant
+    assert from_command_line("PATH=active/bin python train.py", cwd=tmp_path).python == str(python)

@@ -16,6 +16,7 @@ from pytest import approx
 import stepbench as sb
 from checked import judge
 from followed import SCRIPTS, confined, contents, write
+from stepbench.checking import later
 from stepbench.cli import main
 from stepbench.processes.packing import prepared
 from stepbench.profiling import stragglers
@@ -134,6 +135,102 @@ def test_a_rank_that_dies_or_hangs_is_named_and_none_is_left(fault, reason):
     assert set(family(recursive=True)) <= before
 
 
+TOP = """
+import sys, time, torch, torch.distributed as dist
+from torch.utils.data import DataLoader
+
+def train(rank, size):
+    dist.init_process_group("gloo", init_method="tcp://127.0.0.1:1", rank=rank, world_size=size)
+    net = torch.nn.Linear(2, 1)
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    def update(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+"""
+LAUNCHED = """
+import os
+train(int(os.environ["RANK"]), 2)
+"""
+IN_A_LAYER = """
+    def work(*_):
+        time.sleep(0.05)
+        if rank:
+            time.sleep(0.02)
+    net.register_forward_hook(work)
+    for epoch in range(99):
+        for x in DataLoader(torch.ones(4 * 12 + 1, 2), 4):
+            update(x)
+        if not rank:
+            time.sleep(0.5)
+        dist.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_a_slow_line_in_a_layer_is_named_beside_another_ranks_evaluation(tmp_path, capsys):
+    write(tmp_path, TOP + IN_A_LAYER + LAUNCHED)
+    found = watched(capsys, f"torchrun --nproc-per-node 2 {tmp_path}/train.py")
+    assert (found["straggler"], found["samples"]) == (1, 8)  # The short batch ends an epoch.
+    assert "in the phase forward" in found["findings"][0]
+    assert "(time.sleep(0.02))" in found["findings"][0]
+
+
+@pytest.mark.slow
+def test_the_ranks_of_mp_spawn_are_followed_and_its_helpers_are_left_alone(tmp_path):
+    loop = "    for x in DataLoader(torch.ones(40_000, 2), 4):\n        update(x)\n"
+    spawning = "if __name__ == '__main__':\n    torch.multiprocessing.spawn({}, (2,), 2)\n"
+    ranks = write(tmp_path, TOP + loop + spawning.format("train"))
+    assert sb.measure(ranks, 0.2, timeout=120).details["items"] == 8
+    alone = "    train(0, 1)\n"
+    code = (TOP + loop).replace('init_method="tcp://127.0.0.1:1"', "store=dist.HashStore()")
+    helped = write(tmp_path, code + spawning.format("print") + alone)
+    assert sb.measure(helped, 0.2, timeout=120).details["items"] == 4
+
+
+UNEVEN = {
+    "rank 1: the script ended after 8 steps": """
+    for number in range(8 if rank else 10_000):
+        update(torch.ones(4, 2))
+""",
+    "rank 0 has ended its step or its loop, and rank 1 waits for it at train.py": """
+    for epoch in range(999):
+        with model.join():
+            for number in range(30 - rank):
+                update(torch.ones(4, 2))
+""",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reason", UNEVEN)
+def test_ranks_that_take_other_steps_are_told_so_without_a_timeout(reason, tmp_path):
+    with pytest.raises(sb.MeasurementError, match=reason):
+        sb.measure(write(tmp_path, TOP + UNEVEN[reason] + LAUNCHED), 1, workers=2, timeout=200)
+
+
+@pytest.mark.slow
+def test_inference_may_have_a_batch_more_on_one_rank(tmp_path):
+    loop = """
+    with torch.no_grad():
+        for x in DataLoader(torch.ones(4 * (101 - rank), 2), 4):
+            net(x)
+"""
+    write(tmp_path, TOP + loop + LAUNCHED)
+    found = sb.measure(sb.script("train.py", cwd=tmp_path, mode="infer"), 1, workers=2, timeout=120)
+    assert found.details["items"] == 8
+
+
+def test_the_first_rank_whose_results_part_is_named():
+    def history(wrong_from):
+        return later.History(losses=[1.0 + (n >= wrong_from) for n in range(1, 30)], unskipped=29)
+
+    check, sound = {"same": True, "words": "", "steps": 3}, [history(99), history(99)]
+    words = later.revised_on_ranks(check, sound, [history(18), history(17)], True, None)["words"]
+    assert "until step 17" in words and words.endswith("(on rank 1)")
+
+
 ACCELERATED = """
 import torch
 from accelerate import Accelerator
@@ -210,6 +307,7 @@ def test_samples_that_the_ranks_work_on_together_are_not_added_up(tmp_path):
         (f"torchrun --nnodes 2 {RANKED}", "-m stepbench watch train.py` on each"),
         (f"torchrun --nproc-per-nod3 2 {RANKED}", "unrecognized arguments: --nproc-per-nod3"),
         ("torchrun --nproc-per-node 2 trian.py", "there is no script trian.py"),
+        (f"torchrun --nproc-per-node 0 {RANKED}", "at least one process"),
         ("torchrun --no-python echo", "would start echo"),
         ("deepspeed train.py", "use torchrun or accelerate launch"),
     ],

@@ -114,14 +114,10 @@ class Examiner:
         ours = self._histories[self.baseline]
         for name, side in sides.items():
             if "check" in side and name in self._followed:
-                before, on_cpu = side["check"], side["device"] == "cpu"
-                pairs = zip(ours, self._histories[name], strict=True)
-                checks = [later.revised(before, *pair, on_cpu, self.tolerance) for pair in pairs]
-                side["check"] = worst = min(
-                    checks, key=lambda c: (False, None, True).index(c["same"])
+                theirs, on_cpu = self._histories[name], side["device"] == "cpu"
+                side["check"] = later.revised_on_ranks(
+                    side["check"], ours, theirs, on_cpu, self.tolerance
                 )
-                if "late" in worst and any(each != worst for each in checks):
-                    worst["words"] += f" (on rank {checks.index(worst)})"
 
 
 @overload

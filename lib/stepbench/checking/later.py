@@ -50,8 +50,12 @@ def parting_step(ours: Sequence[float], theirs: Sequence[float]) -> int | None:
     return None
 
 
+def _parting(ours: History, theirs: History) -> int | None:
+    return parting_step(ours.losses[: ours.unskipped], theirs.losses[: theirs.unskipped])
+
+
 def _other_results(ours: History, theirs: History, on_cpu: bool) -> tuple[bool | None, str] | None:
-    if not (step := parting_step(ours.losses[: ours.unskipped], theirs.losses[: theirs.unskipped])):
+    if not (step := _parting(ours, theirs)):
         return None
     a, b = ours.losses[step - 1], theirs.losses[step - 1]
     words = f"the sides return the very same until step {step}, and there {a:.6g} against {b:.6g}"
@@ -134,14 +138,37 @@ def _other_settings(
     return None
 
 
+def revised_on_ranks(
+    check: Check,
+    ours: Sequence[History],
+    theirs: Sequence[History],
+    on_cpu: bool,
+    tolerance: float | None,
+) -> Check:
+    """Call `revised` for each rank. Once the results of one part, those of the others follow."""
+    pairs = list(zip(ours, theirs, strict=True))
+    parts = [_parting(*pair) or math.inf for pair in pairs]
+    order = sorted(range(len(pairs)), key=parts.__getitem__)
+    found = {n: revised(check, *pairs[n], on_cpu, tolerance, n == order[0]) for n in order}
+    rank = min(found, key=lambda n: (False, None, True).index(found[n]["same"]))
+    if "late" in found[rank] and any(each != found[rank] for each in found.values()):
+        return found[rank] | {"words": f"{found[rank]['words']} (on rank {rank})"}
+    return found[rank]
+
+
 def revised(
-    check: Check, ours: History, theirs: History, on_cpu: bool, tolerance: float | None
+    check: Check,
+    ours: History,
+    theirs: History,
+    on_cpu: bool,
+    tolerance: float | None,
+    by_results: bool = True,
 ) -> Check:
     """Add the sides' histories to the check of their traces. `ours` is the baseline's."""
     if check["same"] is False:
         return check
     found = [_other_flags(ours, theirs), _other_settings(ours, theirs, tolerance or 1e-6)]
-    if check["same"] and not tolerance:
+    if check["same"] and by_results and not tolerance:
         found.append(_other_results(ours, theirs, on_cpu))
     if ours.failure:
         found.append((None, f"unchecked: later steps, as the baseline fails at {ours.failure}"))

@@ -74,6 +74,8 @@ def _show_difference(new: "sb.Profile", old: "sb.Profile", as_json: bool) -> Non
     from stepbench.profiling import differences
 
     found, cautions = new.against(old), list(dict.fromkeys(old.cautions + new.cautions))
+    if old.device != new.device:
+        cautions.append(f"the old step ran on {old.device}, and the new one on {new.device}")
     if as_json:
         print(text.as_json(found.attrs | {"rows": found.to_dict("records"), "cautions": cautions}))
         return
@@ -91,11 +93,11 @@ def _profile(args: argparse.Namespace) -> int:
             old = _subject(args.against if args.script else _model_or_trace(args.against), args)
         except argparse.ArgumentTypeError as error:
             raise InputError(f"--against: {error}") from None
-    found = sb.profile(new, trace=args.trace)
+    found = sb.profile(new, trace=args.trace, timeout=args.timeout)
     if old is None:
         _show(found, args.json)
     else:
-        _show_difference(found, sb.profile(old), args.json)
+        _show_difference(found, sb.profile(old, timeout=args.timeout), args.json)
     return 0
 
 
@@ -159,6 +161,7 @@ def add(command: NewCommand) -> None:
     profile.option("--trace FILE", str, "write a Chrome trace, for ui.perfetto.dev")
     profile.option('--script "SCRIPT ARGUMENTS"', str, "profile this, and not a model")
     profile.option("--against OLD", str, "another of the same kind: list what has changed since")
+    profile.option("--timeout", float, "seconds allowed for one start and run")
     arguments.add_permissions(profile)
 
     predict.set_defaults(device="cpu", price=[])

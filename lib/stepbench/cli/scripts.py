@@ -168,14 +168,15 @@ def _explain(found: "sb.Comparison", baseline: Any, candidate: Any, timeout: flo
     from stepbench.profiling import differences, running
 
     try:
-        rows = running.why_slower(baseline, candidate, found.step, timeout)[:-1][:SHOWN_CAUSES]
+        rows = running.why_slower(baseline, candidate, found.step, timeout)
     except StepbenchError as error:
         found.details["notes"].append(
             f"profiling failed, so no cause is known ({str(error)[:160]})"
         )
     else:
         found.causes = [
-            dict(zip(differences.HEADER, r, strict=True)) for r in differences.cells(rows)
+            dict(zip(differences.HEADER, r, strict=True))
+            for r in differences.cells(differences.largest(rows, SHOWN_CAUSES))
         ]
 
 

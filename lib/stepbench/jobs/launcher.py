@@ -37,11 +37,12 @@ THREAD = "stepbench pulse"
 
 
 def _collectives() -> int:
-    """Return how many collectives the workload has begun on this rank."""
+    """Return how many collectives of all ranks the workload has begun on this one."""
     count = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         with suppress(RuntimeError):  # Not every back end counts them.
-            count += 1 + group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+            if group.size() == lockstep.size:
+                count += 1 + group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return count
 
 
@@ -103,7 +104,7 @@ def _rank(calls: Connection, folder: str, settings: dict[str, Any] | None) -> No
     multiprocessing.set_start_method(None, force=True)  # A spawned rank's loaders would spawn too.
     logging.disable(logging.NOTSET)
     rank = int(os.environ["RANK"])
-    if sys.platform == "linux" and parallel.ONE_SESSION not in os.environ:
+    if sys.platform == "linux" and parallel.OWN_RANKS not in os.environ:
         os.setsid()  # as under torchrun; Linux shares out the cores by session
     try:
         flags.apply(settings or {})

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import re
 import socket
@@ -24,8 +25,9 @@ ECHO = re.compile(
     rf"by peer|Broken pipe|Read error|Dist\w+Error|gloo/transport|{lockstep.ALONE}|"
     rf"(?P<ended>exited with code {CANCELLED}|signal 15\b)"
 )
-ONE_SESSION = "STEPBENCH_ONE_SESSION"  # With this variable, the ranks share one, as Lightning's do.
+OWN_RANKS = "STEPBENCH_OWN_RANKS"  # how many a script would have started itself, in one session
 PULSE_S, STILL_S = 0.5, 2.0  # A rank writes its state so often, and hangs if that stays so long.
+STUCK_S = 5.0
 MEETING_S, ANSWERING_S = 900.0, 30.0  # for the other machines to start a job, and to end a call
 
 Failure = dict[str, Any]  # as `child.failure_of` describes it
@@ -118,11 +120,12 @@ def cause(
 ) -> Failure | None:
     """If any rank has failed, return the failure that most likely caused the others."""
 
-    def innocence(rank: int) -> tuple[bool, ...]:
+    def innocence(rank: int) -> tuple[float, ...]:
         failure = failed[rank]
         echo = ECHO.search(failure["reason"])
         late = failure["status"] == "timeout"
-        return failure["status"] != "oom", bool(echo and echo["ended"]), bool(echo), late
+        steps = failure.get("ended_after") or math.inf  # Loops may end a few steps apart.
+        return failure["status"] != "oom", bool(echo and echo["ended"]), bool(echo), late, steps
 
     if not (failed := {rank: each for rank, each in enumerate(failures) if each}):
         return None
@@ -158,6 +161,21 @@ class Ranks:
         state, now = State(*written), time.time()
         progress = [now - state.written < STILL_S, *state[1:4]]
         return {"place": state.place, "progress": progress, "still_s": now - state.since}
+
+    def deadlock(self) -> Failure | None:
+        """Notice a rank that waits in a collective for one that has ended its step or its loop."""
+        found = ((rank, self._read(rank, "state")) for rank in range(self.size))
+        states = {rank: State(*written) for rank, written in found if written}
+        if not states or max(state.since for state in states.values()) > time.time() - STUCK_S:
+            return None
+        for (done, ours), (rank, theirs) in itertools.permutations(states.items(), 2):
+            if ours.between_steps > theirs.between_steps and ours.collectives < theirs.collectives:
+                reason = (
+                    f"rank {done} has ended its step or its loop, and rank {rank} waits for it at "
+                    f"{theirs.place}; every rank must take the same steps, without DDP's join()"
+                )
+                return {"status": "error", "reason": reason}
+        return None
 
     def outcome(self, own: Failure | None) -> Failure | None:
         """Return how a call has failed on any rank, given how it did in this worker."""

@@ -208,8 +208,7 @@ class Worker:
 
     def receive(self, timeout: float) -> Any:
         try:
-            self._wait(timeout)
-            answer, failure = self._calls.recv()
+            answer, failure = self._answer(timeout)
         except TimeoutError:
             reason = f"not finished after {timeout:g} s; raise the timeout if it is only slow"
             failure = {"status": "timeout", "reason": reason}
@@ -221,18 +220,22 @@ class Worker:
             raise self._with_output(error_from(failure))
         return answer
 
-    def _wait(self, timeout: float) -> None:
+    def _answer(self, timeout: float) -> tuple[Any, parallel.Failure | None]:
         """Collect the output until an answer comes. Raise EOFError if the process ends first."""
         deadline = time.monotonic() + timeout
         sources: list[Any] = [self._calls, self._life, self._log.fileno()]
         while True:
-            ready = wait(sources, min(3600, max(0, deadline - time.monotonic())))
+            ready = wait(
+                sources, min(1 if self._ranks else 3600, max(0, deadline - time.monotonic()))
+            )
             if self._log.fileno() in ready and not self._read_log():
                 sources.pop()
             if self._calls in ready:
-                return
+                return self._calls.recv()  # type: ignore[no-any-return]
             if self._life in ready:
                 raise EOFError
+            if not ready and self._ranks and (stuck := self._ranks.deadlock()):
+                return None, stuck
             if time.monotonic() >= deadline:
                 raise TimeoutError
 

@@ -51,7 +51,7 @@ class Allocations:
         if piles or climbs:
             site = (kept if len(kept) else live).groupby("site")["size"].sum().idxmax()
             grown = float(np.diff(after).mean() if climbs else rate)
-            yield Cause(kind="growth", seconds=0, place=self.places.words(site), count=grown)
+            yield Cause(kind="growth", seconds=0, place=self.places.site(site).words, count=grown)
 
     def peak(self) -> int | None:
         return int(self.during.total.max()) if self.complete and len(self.during) else None

@@ -44,15 +44,19 @@ class Search:
     def _cause(self, kind: str, seconds: float, at: pd.DataFrame, detail: str = "") -> Cause:
         """Place a cause at the site where the rows of `at` spend the most."""
         site, row = at.groupby(["site", "row"]).seconds.sum().idxmax()
-        place, count = self.places.words(site), len(at) / self.count
+        place, count = self.places.site(site).words, len(at) / self.count
         return Cause(kind=kind, seconds=seconds, place=place, row=row, count=count, detail=detail)
 
     def data(self) -> Iterator[Cause]:
         slices = self.slices
         waits = slices[(slices.part == DATA) & (slices.host | (not self.on_device))]
         if len(waits):
-            loaders = named(self.steps.host, LOADER).name.astype(str)
-            detail = "one process" if loaders.str.contains("Single").any() else "workers"
+            loaders = self.steps.within(named(self.steps.host, LOADER))
+            spent, single = (
+                loaders.end - loaders.start,
+                loaders.name.astype(str).str.contains("Single"),
+            )
+            detail = "one process" if spent[single].sum() > spent.sum() / 2 else "workers"
             yield self._cause("data", waits.seconds.sum(), waits, detail if len(loaders) else "")
 
     def blocking(self) -> Iterator[Cause]:

@@ -1,6 +1,7 @@
 """What accounts for the change from one profile to another. docs/profiling.md has the rules."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 from pkgutil import resolve_name
@@ -27,6 +28,7 @@ REST = "all the rest"
 MIN_SHARE, MIN_HOST_SHARE = 0.02, 0.05  # of the step; page faults move the host's time about
 # By these shares the same work differs from one process to the next, on a device and on the host.
 DEVICE_NOISE, HOST_NOISE = 0.03, 0.4
+MAX_NAME = 56
 HEADER = "change", "what", "before", "after", "mostly in"
 
 
@@ -36,7 +38,8 @@ def _frame(spent: Spent) -> pd.DataFrame:
         r"(^|\.)(module|_checkpoint_wrapped_module)(?=\.)", "", regex=True
     )
     rows["layer"], rows["type"] = unwrapped.str.lstrip("."), rows.type.str.removeprefix("FSDP")
-    rows["code"] = rows.code.where(rows.code != "", rows.line)
+    own = rows.custom | (rows.layer == "")  # One of torch's layers has only its caller's line.
+    rows["code"] = rows.code.mask(rows.code == "", rows.line).where(own, "")
     scatter = rows.on_host.map({True: HOST_NOISE, False: DEVICE_NOISE})
     rows["doubt"] = rows.corrected + rows.seconds * scatter / 2
     rows["host_s"] = rows.seconds * rows.on_host
@@ -60,10 +63,22 @@ def _renumbered(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     )
 
 
+def _told_apart(rows: pd.DataFrame, other: pd.DataFrame) -> pd.DataFrame:
+    """Add spaces to each further line with the same code. One that the other side has is first."""
+    shared = set(zip(other.code, other.line, strict=True))
+    lines = dict.fromkeys(places := list(zip(rows.code, rows.line, strict=True)))
+    names, seen = {}, Counter[str]()
+    for code, line in sorted(lines, key=lambda each: each not in shared):
+        names[code, line] = code and code + " " * seen[code]
+        seen[code] += 1
+    return rows.assign(code=[names[each] for each in places])
+
+
 def _edited(old: pd.DataFrame, new: pd.DataFrame) -> pd.DataFrame:
     """Take a line whose code has changed in its place for the same line."""
-    fresh = dict(new[~new.code.isin(old.code)][["line", "code"]].itertuples(False, None))
-    gone = old[~old.code.isin(new.code) & old.line.isin(fresh)]
+    added = new[~new.code.isin(["", *old.code])]
+    fresh = dict(zip(added.line, added.code, strict=True))
+    gone = old[~old.code.isin(["", *new.code]) & old.line.isin(fresh)]
     return old.assign(code=old.code.mask(old.index.isin(gone.index), old.line.replace(fresh)))
 
 
@@ -103,7 +118,7 @@ def _described(kind: str, rows: pd.DataFrame) -> dict[str, Any]:
         shares = change.groupby(rows[column]).sum() / change.sum()
         found[column] = shares.idxmax() if shares.max() > 0.5 else ""
     layer = first.layer if first.type in first.layer else f"{first.layer} ({first.type})"
-    return found | {"name": {"layer": layer, "line": first.code}.get(kind) or first[kind]}
+    return found | {"name": {"layer": layer, "line": first.code.strip()}.get(kind) or first[kind]}
 
 
 def _stands_out(group: pd.DataFrame, step_s: float, on_both_sides: bool) -> bool:
@@ -123,8 +138,7 @@ def _accounted(old: pd.DataFrame, new: pd.DataFrame) -> list[dict[str, Any]]:
     for kind, columns in KINDS.items():
         naming = columns[: 1 + (kind == "layer")]
         before, after = (set(side[naming].itertuples(False, None)) for side in (old, new))
-        named = rows[(rows[columns[0]] != "") & ((rows.layer == "") | (kind != "line"))]
-        for key, group in named.groupby(columns, sort=False):
+        for key, group in rows[rows[columns[0]] != ""].groupby(columns, sort=False):
             name = key[: len(naming)]
             status = "appeared" if name not in before else "" if name in after else "vanished"
             if _stands_out(group, step_s, not status):
@@ -148,14 +162,20 @@ class Difference(pd.DataFrame):  # type: ignore[misc]
 def table(old: Spent, new: Spent) -> Difference:
     """Return the rows that account for the change, the largest first, and then the rest."""
     before, after = _frame(old), _frame(new)
-    rows = pd.DataFrame(
-        _accounted(_edited(_renumbered(before, after), after), after), columns=COLUMNS
-    )
+    before, after = _told_apart(before, after), _told_apart(after, before)
+    before = _edited(_renumbered(before, after), after)
+    rows = pd.DataFrame(_accounted(before, after), columns=COLUMNS)
     rows = rows.astype({"old_s": float, "new_s": float})
     rows["change_s"] = rows.new_s - rows.old_s
     found = Difference(rows)
     found.attrs = {"old_s": float(before.seconds.sum()), "new_s": float(after.seconds.sum())}
     return found
+
+
+def largest(found: pd.DataFrame, count: int) -> pd.DataFrame:
+    """Return that many rows, with all others added to the rest."""
+    rest = found[min(count, len(found) - 1) :][["old_s", "new_s", "change_s"]].sum()
+    return pd.concat([found[:-1][:count], found[-1:].assign(**rest)], ignore_index=True)
 
 
 def signed(seconds: float) -> str:
@@ -167,14 +187,21 @@ def headline(found: pd.DataFrame) -> str:
     times = (
         f"A step takes {text.seconds(new)} in place of {text.seconds(old)} ({signed(new - old)})"
     )
-    return (
-        f"{times}." if len(found) else f"{times}, and no part of it has changed beyond its noise."
-    )
+    return f"{times}." if len(found) else f"{times}, and no one part of it stands out."
+
+
+def _short(name: str) -> str:
+    """Leave out a kernel's signature, and the end of any long name."""
+    name = name.removeprefix("void ").partition("(")[0] or name
+    return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 1]}…"
 
 
 def label(row: Any) -> str:
-    name = f"{row.line} ({row.name})" if row.kind == "line" and row.line != row.name else row.name
-    words = f"{row.kind} {name.removeprefix('void ')[:90]}".strip()
+    words = f"{row.kind} {_short(row.name) if row.kind == 'kernel' else row.name}".strip()
+    if row.kind == "line" and re.fullmatch(r"in [\w<>]+", row.name):  # as in a saved trace
+        words = f"function {row.name.removeprefix('in ')} of {row.line.rpartition(':')[0]}"
+    elif row.kind == "line" and row.line != row.name:
+        words = f"line {row.line} ({row.name})"
     return f"{words}, which {row.status}" if row.status else words
 
 
@@ -182,9 +209,8 @@ def cells(found: pd.DataFrame) -> list[tuple[str, ...]]:
     """Return the rows as text, for the `HEADER`."""
     shown = []
     for row in found.itertuples():
-        where = (
-            getattr(row, name)[:60] for name in ("phase", "line", "kernel") if name != row.kind
-        )
+        parts = {"phase": row.phase, "line": row.line, "kernel": _short(row.kernel)}
+        where = (part for kind, part in parts.items() if kind != row.kind)
         times = (text.seconds(t) if t else "" for t in (row.old_s, row.new_s))
         shown.append((signed(row.change_s), label(row), *times, ", ".join(filter(None, where))))
     return shown

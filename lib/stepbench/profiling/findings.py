@@ -19,6 +19,7 @@ MIN_SHARES |= {"evaluation": 0.1, "saving": 0.05}
 MIN_GAIN = 0.02  # of a script's epoch, for any advice
 MIN_TINY = {"tiny": 50, "tiny here": 100}  # operations a step
 URGENT = ("growth", "graphs", "recompiled")  # These come first, since they end or stall a run.
+WAITS = ("communication", "straggler")
 FAR_BELOW, NEAR = 0.1, 0.3  # shares of the ceiling
 FAR_ABOVE, MIN_LAYERS = 2.5, 5  # times the next row, in a model of that many layers
 WORDS = {
@@ -272,16 +273,15 @@ def advice(case: CaseFields, findings: Sequence[Finding]) -> list[str]:
         for name, remedy in remedies.items()
         if remedy
     ]
-    tries = ["channels_last" if case["convolves"] else None, span.remedy("compile")]
-    tries = [text.listed(filter(None, tries))] if any(tries) else []
+    usual = ["channels_last" if case["convolves"] else None, span.remedy("compile")]
+    tries = [text.listed(filter(None, usual))] if any(usual) else []
     if not span.on_cpu and case["dtype"] == "float32":
         kind = "TF32" if case["tf32"] else "fp32"
         tries.insert(0, f"{span.remedy('autocast')}, since it computes in {kind}")
     if tries:
-        passes, detail = (
-            spent.get("forward", 0) + spent.get("backward", 0),
-            "; then ".join(filter(None, tries)),
-        )
+        passes, detail = spent.get("forward", 0) + spent.get("backward", 0), "; then ".join(tries)
+        if case.get("parallel") != "collectives":  # A wrapper communicates within these phases.
+            passes -= sum(each.gain_s or 0 for each in findings if each.kind in WAITS)
         causes.append(
             Cause(kind="phase", seconds=passes, place="the model", detail=f"Try {detail}.")
         )

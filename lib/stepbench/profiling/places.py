@@ -28,6 +28,13 @@ class Site(NamedTuple):
     code: str = ""
     custom: bool = False  # The module is none of torch.nn's.
 
+    @property
+    def words(self) -> str:
+        """The site as a finding names it."""
+        line = f"{self.line} ({self.code})" if self.code else self.line
+        layer = f"layer {self.layer}" if self.layer else ""
+        return " in ".join(filter(None, (line, layer)))
+
 
 class Sites(NamedTuple):
     known: list[Site]
@@ -136,10 +143,3 @@ class Places:
 
     def site(self, position: int) -> Site:
         return Site() if position == NONE else self.sites.known[position]
-
-    def words(self, position: int) -> str:
-        """Name a site as a finding does."""
-        site = self.site(position)
-        line = f"{site.line} ({site.code})" if site.code else site.line
-        layer = f"layer {site.layer}" if site.layer else ""
-        return " in ".join(filter(None, (line, layer)))

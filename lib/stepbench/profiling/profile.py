@@ -161,6 +161,11 @@ class Profile:
             raise InputError(
                 "only a saved trace holds the profiler's own cost; give two traces or two workloads"
             )
+        if bool(self.places) != bool(old.places):
+            raise InputError(
+                "only one of the traces has Python stacks, which slow the host; record both with "
+                "with_stack=True, or both without"
+            )
         return differences.table(old.spent, self.spent)
 
     def scaled(self, step_s: float) -> "Profile":

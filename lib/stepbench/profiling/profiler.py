@@ -6,6 +6,7 @@ The first pass times the step alone, the second records it, and the third counts
 import gc
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any, cast
@@ -16,18 +17,21 @@ import torch
 from torch._dynamo.utils import get_compilation_metrics
 
 from stepbench import inputs
+from stepbench.errors import Skipping
+from stepbench.jobs import disturbance
 from stepbench.jobs.built import Built, continued, survey
 from stepbench.processes.packing import pack
 from stepbench.profiling import holdings, stragglers
 from stepbench.profiling.analysis import Analysis
 from stepbench.profiling.causes import Cause
 from stepbench.profiling.places import Places
+from stepbench.profiling.reading import Trace
 from stepbench.profiling.recorder import Recording
 from stepbench.profiling.steps import Steps
 from stepbench.profiling.tracer import Cells, Tracer
 from stepbench.schema import CaseFields, Survey, Timings
 from stepbench.timing import census, devices, lockstep, loops, phases, sampling
-from stepbench.timing.clock import Step, is_uniform
+from stepbench.timing.clock import Loop, Step, is_uniform
 
 Fields = dict[str, Any]  # of a `Profile`
 
@@ -45,8 +49,13 @@ def _usual_steps(step_s: float, period: int) -> int:
     return period * math.ceil(min(most, seconds / step_s) / period)
 
 
-def _steps(built: Built, step_s: float, period: int, limit: float, tracer: Tracer) -> None:
-    """Run one step to start the device's tracer and fill its queue, and then the marked ones."""
+def _steps(
+    built: Built, step_s: float, period: int, limit: float, ordinary: list[bool], tracer: Tracer
+) -> None:
+    """Run one step to start the device's tracer and fill its queue, and then the marked ones.
+
+    Note which are `ordinary`: a script's may hold the end of an epoch, or another chore.
+    """
     built.step()
     room = min(MAX_RECORDED_S / step_s, MAX_STAYS / (len(tracer.stays) or 1))
     count = min(limit, max(MIN_STEPS, min(_usual_steps(step_s, period), room)))
@@ -54,7 +63,15 @@ def _steps(built: Built, step_s: float, period: int, limit: float, tracer: Trace
     for number in range(1, count + 1):
         with torch.profiler.record_function(f"ProfilerStep#{number}"):
             built.step()
+        ordinary.append(getattr(built.step, "was_ordinary", True))
     built.clock.finished += 1 + count
+
+
+def _without_chores(trace: Trace, ordinary: list[bool]) -> Trace:
+    """Unmark the steps in which any rank did more than a step, as the times leave those out."""
+    kept = np.all(lockstep.gather(ordinary), axis=0)
+    others = [f"ProfilerStep#{number + 1}" for number in np.flatnonzero(~kept)] * int(kept.any())
+    return replace(trace, host=trace.host[~trace.host.name.isin(others)])
 
 
 def _count(built: Built, cells: Cells, steps: int, rows: list[dict[str, Any]]) -> Survey:
@@ -143,6 +160,8 @@ def run(
     built, most = continued(payload), limit or math.inf
     clock, step = built.clock, built.step
     if not clock.finished:
+        if isinstance(step, Loop):
+            step.follow(clock, Skipping(False, False), 0)
         built.first_step()
         sampling.warm_up(clock, step, 0.2, SECONDS, limit)
     built.peak.reset()
@@ -153,10 +172,14 @@ def run(
 
     nodes, before = holdings.graph_nodes(gc.get_objects()), clock.finished
     step_s = loops.mean(timed["free_samples"] or timed["samples"], period)
-    steps = partial(_steps, built, step_s, period, max(1, most - before - 2))
+    ordinary, started = list[bool](), disturbance.counts()
+    steps = partial(_steps, built, step_s, period, max(1, most - before - 2), ordinary)
     taken = Recording(clock, steps, cells, trace)
+    lost = disturbance.share(started, disturbance.counts())
+    lost *= lost > disturbance.limit()
     nodes_a_step = (holdings.graph_nodes(taken.objects) - nodes) / (clock.finished - before)
-    recompiles, analysis = _recompiles(built.compilations), Analysis(taken.trace, taken.sites)
+    recompiles = _recompiles(built.compilations)
+    analysis = Analysis(_without_chores(taken.trace, ordinary), taken.sites)
     names = [*(device.name for device in clock.devices), "cpu"]
     device = next((name for name in names if name.endswith(f":{analysis.steps.device}")), names[0])
     held = holdings.lasting(taken.objects, taken.tracer.modules.values(), device)
@@ -188,7 +211,7 @@ def run(
     if nodes_a_step >= MIN_LEAKED_NODES:
         causes.append(Cause(kind="graphs", seconds=0, place="", count=nodes_a_step))
     fields["causes"] = causes + recompiles
-    return stragglers.of_job(fields | ({"trace": taken.text} if trace else {}), work), ran
+    return stragglers.of_job(fields | ({"trace": taken.text} if trace else {}), work, lost), ran
 
 
 def fields_of(build: Callable[..., Step], params: Mapping[str, Any]) -> Fields:

@@ -11,7 +11,7 @@ from stepbench.profiling.timeline import COMMUNICATION
 from stepbench.profiling.tracks import NONE, innermost, pick
 
 # `sync` names the synchronisation after which the device was idle here, and `sync_line` its line.
-KEYS = ["phase", "layer", "type", "line", "code", "kernel", "on_host", "sync", "sync_line"]
+KEYS = ["phase", *Site._fields, "kernel", "on_host", "sync", "sync_line"]
 MAX_NAME = 120
 
 
@@ -50,12 +50,13 @@ def rows(
     sites = pd.DataFrame([*places.sites.known, Site()], columns=Site._fields)
     named = sites.iloc[np.where(talks, NONE, slices.site)].set_axis(slices.index)
     work, at = (steps.kernels, slices.kernel) if on_device else (steps.operators, slices.operator)
-    unsure = (slices.part == FORWARD) & (slices.phase != OTHER) | (
-        (slices.part == FORWARD) & (named.layer == "") & bool(places.sites.known)
-    )
+    # What is in no other part counts as the forward pass, which only a layer or a mark confirms.
+    unsure = (slices.part == FORWARD) & ((slices.phase != OTHER) | (named.layer == ""))
+    phase = slices.phase.where(unsure, slices.part)
+    phase = phase if places.sites.known else phase.replace(OTHER, f"{FORWARD} or {OTHER}")
     slices = slices.assign(
-        **named[["layer", "type", "line", "code"]],
-        phase=slices.phase.where(unsure, slices.part),
+        **named,
+        phase=phase,
         kernel=pick([name[:MAX_NAME] for name in work.name], at.to_numpy(), ""),
         on_host=slices.host | (not on_device),
         corrected=slices.get("corrected", 0.0),

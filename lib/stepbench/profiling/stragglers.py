@@ -7,11 +7,12 @@ without the communication that is not hidden, which holds that waiting.
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from stepbench import stats
-from stepbench.profiling import differences
 from stepbench.profiling.analysis import Analysis
 from stepbench.profiling.causes import Cause
+from stepbench.profiling.places import Site
 from stepbench.profiling.profile import TIMES
 from stepbench.profiling.timeline import COMMUNICATION
 from stepbench.profiling.tracks import innermost
@@ -20,6 +21,7 @@ from stepbench.timing import lockstep
 MIN_SHARE = 0.08  # of the step
 MIN_SPREAD_SHARE = 0.3  # on a CPU, if no one place has the excess; cores differ by less
 CONFIDENCE = 0.99
+PLACES = ["phase", "layer", "line", "code"], ["phase", "line"], ["layer"], ["phase"]
 
 Fields = dict[str, Any]  # of a `Profile`
 
@@ -40,29 +42,52 @@ def _slowest(work: np.ndarray, least_s: float) -> tuple[int, int, float] | None:
     return (rank, typical, float(excess.mean())) if sure and excess.mean() > least_s else None
 
 
+def _place(slow: Fields, usual: Fields, excess: float) -> dict[str, str] | None:
+    """Return the narrowest place that has half of the excess, beyond the rank's speed elsewhere."""
+    ours, theirs = (
+        pd.DataFrame(each["spent"]).query("phase != 'communication'") for each in (slow, usual)
+    )
+    for columns in PLACES:
+        own, other = (
+            ours.groupby(columns)
+            .seconds.sum()
+            .align(theirs.groupby(columns).seconds.sum(), fill_value=0)
+        )
+        elsewhere = (own.sum() - own) / (other.sum() - other).clip(lower=1e-9)
+        beyond = own - other * elsewhere.clip(lower=1)
+        if beyond.max() >= excess / 2:
+            return dict(beyond.index.to_frame().iloc[beyond.argmax()])
+    return None
+
+
 def _cause(rank: int, excess: float, slow: Fields, usual: Fields) -> Cause | None:
-    own = ([row for row in f["spent"] if row["phase"] != "communication"] for f in (usual, slow))
-    rows = differences.table(*own).query("kind != '' and change_s > 0")
-    cause = Cause(kind="straggler", seconds=excess, place="", count=rank, detail="")
-    if rows.change_s.sum() < excess / 2:
-        spread = slow["device"] == "cpu" and excess < MIN_SPREAD_SHARE * slow["span_s"]
-        return None if spread else cause | {"detail": ", in all its work"}
-    top = rows.iloc[0]
-    place = f"{top.line} ({top['name']})" if top.kind == "line" else top.line
-    place = " in ".join(filter(None, (place, f"layer {top['name']}" * (top.kind == "layer"))))
-    cause["row"] = top.line if top.kind == "line" else top["name"].partition(" (")[0]
-    return cause | {"place": place, "detail": f", in the phase {top.phase}" * bool(top.phase)}
+    cause = Cause(
+        kind="straggler", seconds=excess, place="", count=rank, detail=", in all its work"
+    )
+    if not (found := _place(slow, usual, excess)):
+        return (
+            None
+            if slow["device"] == "cpu" and excess < MIN_SPREAD_SHARE * slow["span_s"]
+            else cause
+        )
+    site = Site(found.get("layer", ""), "", found.get("line", ""), found.get("code", ""))
+    cause["detail"] = f", in the phase {found['phase']}" if "phase" in found else ""
+    return cause | {"place": site.words, "row": site.layer or site.line}
 
 
-def of_job(own: Fields, work: np.ndarray) -> Fields:
-    """Return the profile of the rank that holds up the others, or else of rank 0."""
+def of_job(own: Fields, work: np.ndarray, disturbance: float) -> Fields:
+    """Return the profile of the rank that holds up the others, or else of rank 0.
+
+    Other work on the machine took that share of the time, and may have taken it from one rank.
+    """
     if lockstep.size == 1:
         return own
     every = lockstep.gather({name: own[name] for name in (*TIMES, "device", "spent")})
     files = [{"rank": n} | {name: each[name] for name in TIMES} for n, each in enumerate(every)]
     shown, cause, works = 0, None, np.array(lockstep.gather(work))
+    least = max(MIN_SHARE, *lockstep.gather(disturbance))
     talks = all(each["communication_s"] for each in every)
-    if talks and (slowest := _slowest(works, MIN_SHARE * every[0]["span_s"])):
+    if talks and (slowest := _slowest(works, least * every[0]["span_s"])):
         rank, typical, excess = slowest
         if cause := _cause(rank, excess, every[rank], every[typical]):
             shown = rank

@@ -53,20 +53,21 @@ def draw(profile: Profile, title: str) -> Plot:
 
 def difference(found: pd.DataFrame, title: str) -> Plot:
     """Draw the largest changes. All others share the last bar, so the bars add up to the step's."""
-    rows = found[:-1][:SHOWN]
-    names = [differences.label(row) for row in rows.itertuples()]
-    names = [name if len(name) < 80 else f"{name[:56]}…{name[-22:]}" for name in names]
-    changes = pd.Series(
-        [*rows.change_s, found.attrs["new_s"] - found.attrs["old_s"] - rows.change_s.sum()]
-    )
+    rows = differences.largest(found, SHOWN)
+    names, changes = list(map(differences.label, rows.itertuples())), rows.change_s
+    if rows.empty:
+        names, changes = (
+            ["the whole step"],
+            pd.Series([found.attrs["new_s"] - found.attrs["old_s"]]),
+        )
     size, unit = quantities.unit("total_s", changes.abs())
     with canvas(title) as (figure, [axes]):
-        colours = [*np.where(rows.change_s > 0, RED, BLUE), GREY]
+        colours = [*np.where(changes[:-1] > 0, RED, BLUE), GREY]
         axes.barh(changes.index, changes / size, 0.75, color=colours)
         for at, change in enumerate(changes):
             axes.annotate(differences.signed(change), (max(0, change) / size, at), (4, 0), **BESIDE)
         axes.axvline(0, color=GREY, linewidth=1)
         axes.set_xlabel(f"change in the step ({unit}); slower to the right")
-        figure.rows = [*names, differences.REST]
+        figure.rows = names
         figure.extent = (min(0, 1.05 * changes.min() / size), max(1e-9, changes.max() / size))
     return figure

@@ -169,8 +169,9 @@ class Script:
                 raise
             if isinstance(found, Discovery):
                 break
-            variables = job.variables | {parallel.ONE_SESSION: "1"}  # It would start them itself.
-            job = job._replace(ranks=parallel.check(found), variables=variables)
+            # The script would start that many ranks itself. With none, its processes were helpers.
+            own = {parallel.OWN_RANKS: str(found)}
+            job = job._replace(ranks=found and parallel.check(found), variables=job.variables | own)
         rhythms, first_run, early, modules = found
         if len(modules) < MIN_HEAVY_MODULES or not policy.can_confine():
             modules, early = [], {n: v for n, v in early.items() if n.startswith(host.TUNING)}
@@ -226,13 +227,19 @@ def script(
     if words[0] == "-m":
         if not re.fullmatch(r"[\w.-]+", "".join(words[1:2])):
             raise InputError("-m needs the name of a module, such as -m project.train")
-    elif words[0].startswith("-") or first.endswith((".sh", ".ipynb")):
+    elif words[0].startswith("-"):
+        raise InputError(
+            f"{first} is not a Python script; give such options as variables, like PYTHONOPTIMIZE"
+        )
+    elif first.endswith((".sh", ".ipynb")):
         raise InputError(f"{first} is not a Python script; give a .py file, or -m and a module")
     else:
         words[0] = os.path.expanduser(words[0])
-    launched, other = launchers.split(words), python and interpreters.find(str(python), folder)
+    variables = {name: str(value) for name, value in (env or {}).items()}
+    launched, where = launchers.split(words), (folder, os.environ | variables)
+    other = python and interpreters.find(str(python), *where)
     if launched and not python and words[0] != "-m":
-        other = interpreters.of_launcher(words[0], folder)
+        other = interpreters.of_launcher(words[0], *where)
     file = folder if launched or words[0] == "-m" else folder / words[0]
     if revision is None and not file.exists():
         hint = "; give each argument as a word of its own" if " " in first else ""
@@ -242,7 +249,7 @@ def script(
     return Script(
         tuple(words),
         str(folder),
-        {name: str(value) for name, value in (env or {}).items()},
+        variables,
         mode and choose("mode", mode, ("train", "infer")),
         None if revision is None else revisions.find(file, str(revision)),
         bool(network),

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,16 @@ print(json.dumps(dict(files, prefix=sys.prefix, version=sys.version_info[:2])))
 OLDEST = [3, 11]
 
 
-def _ask(python: str) -> dict[str, Any]:
+def _ask(python: str, environ: Mapping[str, str]) -> dict[str, Any]:
     try:
         done = subprocess.run(
-            [python, "-c", QUESTION], cwd="/", input="", capture_output=True, text=True, timeout=120
+            [python, "-c", QUESTION],
+            cwd="/",
+            env=environ,
+            input="",
+            capture_output=True,
+            text=True,
+            timeout=120,
         )
         return dict(json.loads(done.stdout.splitlines()[-1]))
     except (OSError, subprocess.TimeoutExpired, IndexError, ValueError):
@@ -51,13 +58,17 @@ def _install(python: str, *options: str) -> str:
     return shlex.join([python, "-m", "pip", "install", *options, source])
 
 
-def find(name: str, cwd: Path) -> str | None:
+def _search(cwd: Path, environ: Mapping[str, str]) -> str:
+    return os.pathsep.join(str(cwd / folder) for folder in os.get_exec_path(environ))
+
+
+def find(name: str, cwd: Path, environ: Mapping[str, str]) -> str | None:
     """Return the path of the interpreter `name`, or None if it is that of this environment.
 
     A plain `python` that is missing or has no torch cannot be meant, and so stands for this one.
     """
     given = os.path.expanduser(name)
-    path = shutil.which(cwd / given if os.sep in given else given)
+    path = shutil.which(cwd / given if os.sep in given else given, path=_search(cwd, environ))
     usual = name in USUAL_NAMES
     if path is None and not usual:
         raise InputError(
@@ -67,7 +78,7 @@ def find(name: str, cwd: Path) -> str | None:
     # The link is not followed, since an environment is known by its folder.
     if path is None or (path := os.path.abspath(path)) == sys.executable:
         return None
-    found = _ask(path)
+    found = _ask(path, environ)
     if os.path.samefile(found["prefix"], sys.prefix) or (usual and not found["torch"]):
         return None
     if found["version"] < OLDEST:
@@ -83,10 +94,12 @@ def find(name: str, cwd: Path) -> str | None:
     return path
 
 
-def of_launcher(name: str, cwd: Path) -> str | None:
+def of_launcher(name: str, cwd: Path, environ: Mapping[str, str]) -> str | None:
     """Return the interpreter beside a launcher such as `torchrun`, as `find` does."""
     given = os.path.expanduser(name)
     if os.sep in given:
-        return find(os.path.join(os.path.dirname(given), "python"), cwd)
-    python = (path := shutil.which(name)) and shutil.which("python", path=os.path.dirname(path))
-    return find(python, cwd) if python else None
+        return find(os.path.join(os.path.dirname(given), "python"), cwd, environ)
+    python = (path := shutil.which(name, path=_search(cwd, environ))) and shutil.which(
+        "python", path=os.path.dirname(path)
+    )
+    return find(python, cwd, environ) if python else None

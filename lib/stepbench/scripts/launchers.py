@@ -13,7 +13,8 @@ from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
 from typing import Any, NamedTuple, NoReturn
 
-from stepbench.errors import InputError
+from stepbench.errors import InputError, StepbenchError
+from stepbench.processes.parallel import OWN_RANKS
 from stepbench.scripts import imports
 
 # The words that start a launcher, and its module.
@@ -63,7 +64,7 @@ def _stop_before_starting() -> None:
 
     def process(self: Any, command: Any, *args: Any, **options: Any) -> None:
         if "ACCELERATE_MIXED_PRECISION" in (options.get("env") or ()):
-            raise _Starting(command, options["env"], 0, 1)
+            raise _Starting(command, options["env"], None, 1)
         plain(self, command, *args, **options)
 
     plain = subprocess.Popen.__init__
@@ -87,23 +88,53 @@ def read(module: str, arguments: list[str], cwd: str) -> Job | str:
         return f"{module} did not accept this command line: {str(reason).strip()}"
     else:
         return f"{module} starts no script on this machine with these arguments"
+    if ranks is not None and ranks < 1:
+        return "the launcher needs at least one process"
     if machines > 1:
         return ONE_MACHINE
     if program != sys.executable:
         return f"the launcher would start {program}; have it start a Python script itself"
     changed = {name: value for name, value in environ.items() if before.get(name) != value}
-    return Job(tuple(words[words[0] == "-u" :]), changed, ranks)
+    return Job(tuple(words[words[0] == "-u" :]), changed, ranks or 0)
 
 
-def stop_lightning(wants: Callable[[int, int], None]) -> None:
-    """Call `wants` with the ranks and the machines, where Lightning would start its own."""
+def follow_spawn(wants: Callable[[int], None] | None) -> None:
+    """Make the ranks of `torch.multiprocessing.spawn` ours, each of which runs its own part.
+
+    In a first run, `wants` is called with their number, and with 0 if they end without a loop.
+    """
+    module, own = sys.modules["torch.multiprocessing.spawn"], os.environ.get(OWN_RANKS)
+    plain = module.start_processes
+
+    def start(
+        fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *more: Any, **options: Any
+    ) -> Any:
+        if not join and "lightning" in getattr(fn, "__module__", ""):
+            raise StepbenchError(
+                "Lightning's spawned ranks cannot be followed; give strategy='ddp'"
+            )
+        if wants and join and own is None:
+            wants(nprocs)
+        if not join or own != str(nprocs):
+            return plain(fn, args, nprocs, join, *more, **options)
+        fn(int(os.environ["LOCAL_RANK"]), *args)
+        return wants and wants(0)
+
+    for holder in (module, sys.modules["torch.multiprocessing"]):
+        vars(holder)["start_processes"] = start
+
+
+def stop_lightning(wants: Callable[[int], None]) -> None:
+    """Call `wants` with the number of ranks, where Lightning would start its own."""
 
     def change(module: Any) -> None:
         plain = module._SubprocessScriptLauncher._call_children_scripts
 
         def start(self: Any) -> None:
-            if self.num_processes * self.num_nodes > 1:
-                wants(self.num_processes, self.num_nodes)
+            if self.num_nodes > 1:
+                raise StepbenchError(ONE_MACHINE)
+            if self.num_processes > 1:
+                wants(self.num_processes)
             plain(self)
 
         module._SubprocessScriptLauncher._call_children_scripts = start

@@ -201,12 +201,12 @@ class Run:
     def discover(self, mode: str | None) -> Discovery | int:
         """Run the script's first steps, or return the number of ranks that it would start."""
 
-        def wants(ranks: int, machines: int) -> None:
-            if machines > 1:
-                self.stop(StepbenchError(launchers.ONE_MACHINE))
-            self.pause(ranks)
+        def wants(ranks: int) -> None:
+            if ranks or not learner.trains:
+                self.pause(ranks)
 
         launchers.stop_lightning(wants)
+        launchers.follow_spawn(wants)
         peak, began = memory.Peak(), time.monotonic()
         learner = Learner(mode, self.pause)
         hooks.install(learner)
@@ -214,10 +214,10 @@ class Run:
         learner.at_new_place = log.leave_to_script
         self.beat = lambda: learner.look(over=True)
         (found,) = self.resume() or [learner.look(over=True)]
-        if not found:
-            raise _no_rhythm(learner)
         if isinstance(found, int):
             return found
+        if not found:
+            raise _no_rhythm(learner)
         # Where an upload could succeed, make sure that this loop is no warm-up before the real one.
         while self.policy.network and found.steps_in(learner.events) <= Ended.MIN_STEPS:
             if not self.resume():
@@ -241,6 +241,7 @@ class Run:
         rewriting.report_to(Reporter(course, stepper, self._leave), beat.loops)
         hooks.state.course = course
         hooks.install(stepper)
+        launchers.follow_spawn(None)
         if not self.resume():
             raise Ended("the script", None)
         self.beat = lambda: stepper.beat
@@ -292,7 +293,7 @@ def _no_rhythm(learner: Learner) -> Exception:
         return StepbenchError(cause + infer if calls > 3 else cause)
     return StepbenchError(
         "the script ended without training, and called no model in a loop; "
-        "check that these arguments start its training"
+        "check that these arguments start its training, and not in a subprocess"
     )
 
 
@@ -326,10 +327,11 @@ class ScriptStep(Loop):
             vars(error)["stepbench_skipped"] = course.skipped
             if not course.over:
                 course.end_step(last=True, holds_step=hooks.state.due)
-            lockstep.share_failure(error)
+            if not isinstance(error, Ended):  # The other ranks may have a few steps more.
+                lockstep.share_failure(error)
             raise
         result, self.items = handed
-        if self.items is not None:
+        if self.items is not None and self.was_ordinary:
             self._counted.append(self.items)
         return result
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-from stepbench.errors import Ended, StepbenchError
+from stepbench.errors import StepbenchError
 
 FOREVER = timedelta(days=30)  # The caller's timeout comes first.
 FAILING = timedelta(seconds=3)  # for the other ranks to meet the same error
@@ -83,20 +83,11 @@ def agreed(value: Value) -> Value:
 
 
 def share_failure(error: Exception) -> None:
-    """Return only if a step has raised such an error on every rank.
-
-    A loop may end much later on one rank, which evaluates and saves, so an end is waited for.
-    """
-    if size == 1:
-        return
-    kind, ended = type(error).__name__, isinstance(error, Ended)
+    """Return only if a step has raised such an error on every rank."""
+    kind = type(error).__name__
     with suppress(RuntimeError):
-        if all(each == kind for each, _ in _exchange((kind, None), FOREVER if ended else FAILING)):
+        if size == 1 or all(each == kind for each, _ in _exchange((kind, None), FAILING)):
             return
-    if ended:
-        uneven = StepbenchError("its loop ended before the others'; give each rank as many batches")
-        vars(uneven).update(vars(error))
-        error = uneven
     raise Broken(error)
 
 
