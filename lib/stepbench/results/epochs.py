@@ -96,7 +96,7 @@ def rows(course: CourseFields, with_chores: bool = True) -> list[tuple[str, str]
     if course["skipped_batches"]:
         skipped.append(f"{course['skipped_batches']:,} of an evaluation's batches")
     if skipped:
-        words = "which count as the timed ones do; a cost that grows or comes later is not seen"
+        words = "counted as the timed ones are; a cost that grows or comes later is not seen"
         found.append(("skipped", f"up to {text.listed(skipped)}, {words}"))
     if course["missed"]:
         found.append(("left out", course["missed"]))

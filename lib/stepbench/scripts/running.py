@@ -188,7 +188,12 @@ class Run:
             self.framework = frameworks.follow(course)
         for _ in hooks.state.marked:  # A phase of the script's goes on in the next step.
             phases.mark(None)
+        before = sys.gettrace()
         self.inner.parent.switch(handed)
+        if (tracer := sys.gettrace()) is not before:
+            # From Python 3.12 on, a new tracer gets lines only from frames that were not paused.
+            sys.settrace(None)
+            sys.settrace(tracer)
         for name in hooks.state.marked:
             phases.mark(name)
 
