@@ -15,7 +15,7 @@ from nbformat.v4 import new_output
 
 import stepbench as sb
 from stepbench import host, masking, places, text, variables
-from stepbench.cli import main, scripts
+from stepbench.cli import ab, main
 from stepbench.processes import packing
 from stepbench.report import copies, parameters
 from stepbench.report.run import Run
@@ -231,7 +231,7 @@ def test_sides_that_differ_only_in_a_credential_stay_apart(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.py").touch()
     lines = ["a.py --token x", "a.py --token y"]
-    sides = scripts._sides(
+    sides = ab._sides(
         Namespace(lines=lines, revisions=None, mode=None, network=False, unguarded=True)
     )
     assert {name: side.words[-1] for name, side in sides.items()} == {"A": "x", "B": "y"}
