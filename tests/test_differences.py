@@ -123,6 +123,17 @@ def test_a_new_line_is_found_beside_its_twin_and_inside_a_large_layer():
     assert differences.largest(found, 1).change_s.tolist() == [approx(0.008), approx(0.004)]
 
 
+@pytest.mark.parametrize(
+    ("name", "shown"),
+    [
+        ("void at::native::(anonymous namespace)::pool<float>(int)", "at::native::pool<float>"),
+        ("Memcpy HtoD (Pageable -> Device)", "Memcpy HtoD (Pageable -> Device)"),
+    ],
+)
+def test_a_kernel_loses_its_signature_and_keeps_its_name(name, shown):
+    assert differences._short(name) == shown
+
+
 def test_traces_without_steps_are_not_compared(against):
     with pytest.raises(sb.InputError, match="shows no steps"):
         against(marked=False)

@@ -13,7 +13,6 @@ from stepbench import text
 from stepbench.profiling.spending import KEYS
 
 Spent = Sequence[dict[str, Any]]
-Pair = tuple[pd.DataFrame, pd.DataFrame]  # the old rows and the new
 
 COLUMNS = ["kind", "name", "old_s", "new_s", "change_s", "status", "phase", "line", "kernel"]
 PLACE = ["phase", "layer", "type", "code", "kernel"]  # A line is known by its code.
@@ -192,7 +191,8 @@ def headline(found: pd.DataFrame) -> str:
 
 def _short(name: str) -> str:
     """Leave out a kernel's signature, and the end of any long name."""
-    name = name.removeprefix("void ").partition("(")[0] or name
+    name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    name = re.split(r"(?<=[\w>])\(", name)[0]
     return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 1]}…"
 
 
