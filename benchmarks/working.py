@@ -90,7 +90,7 @@ def gpu_tests() -> Iterator[Result]:
     """When the row runs again alone, the cache lets it repeat only the tests that failed."""
     cache = Path(tempfile.gettempdir(), "gpu-tests")
     words = [str(ROOT / "tests" / "test_gpu.py"), "--last-failed", "-o", f"cache_dir={cache}"]
-    words += ["-k", "not doctor", "--tb=short"]  # `doctor` has a row of its own.
+    words += ["-k", "not doctor", "--tb=short", "-v"]  # `doctor` has a row of its own.
     if find_spec("xdist") and not cache.exists():
         words.append(f"--numprocesses={min(4, setting().cores)}")
     with tempfile.TemporaryDirectory() as folder:

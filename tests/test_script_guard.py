@@ -1,5 +1,6 @@
 """What gets past Python is refused by the kernel, and nothing of a script outlasts its run."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 import stepbench as sb
 from followed import LOOP, confined, contents, follow, write
 from stepbench.cli import main
-from stepbench.processes import temporary
+from stepbench.processes import machine, temporary
 from stepbench.scripts.guard import caches, policy
 
 pytestmark = [pytest.mark.slow, confined]
@@ -266,3 +267,28 @@ def test_the_next_start_removes_what_a_killed_one_left(tmp_path, monkeypatch, un
     assert left.wait(30) == -signal.SIGKILL
     assert set(map(str, tmp_path.iterdir())) == {live.path, new.path, str(users)}
     assert (users / "kept").exists()
+
+
+def test_a_call_on_an_empty_path_fails_as_it_would_anyway(tmp_path):
+    """CUDA's driver unlinks an abstract socket's empty path, and gives up on any other error."""
+    calls = """
+import ctypes
+libc, notes = ctypes.CDLL(None, use_errno=True), []
+for name, *args in [
+    ("unlink", b""), ("unlinkat", -100, b"", 0), ("rmdir", b""), ("chmod", b"", 0o700),
+    ("mkdir", b"", 0o700), ("open", b"", 65), ("rename", b"", b""), ("truncate", b"", 0),
+]:
+    notes.append((getattr(libc, name)(*args), ctypes.get_errno()))
+notes.append((libc.fchownat(-100, b"", 1, 1, 0x1000), ctypes.get_errno()))  # AT_EMPTY_PATH
+"""
+    found = follow(write(tmp_path, TOP + calls + LOOP), 2)
+    assert found["notes"] == [(-1, errno.ENOENT)] * 8 + [(-1, errno.EACCES)]
+    assert found["script"]["refused"] == ["."]
+
+
+def test_a_script_that_has_lost_its_gpu_is_not_timed_on_the_cpu(tmp_path, monkeypatch):
+    script = write(tmp_path, f"{TOP}torch.cuda.device_count = lambda: 1\n{LOOP}")
+    assert follow(script, 2)["script"]["trains"]  # Its GPU does not work outside either.
+    monkeypatch.setattr(machine, "device", lambda name="auto": "cuda:0")
+    with pytest.raises(sb.MeasurementError, match="does not start in a confined process"):
+        follow(script, 2)

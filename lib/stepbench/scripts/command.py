@@ -69,8 +69,8 @@ class Launch:
         """Build the step. `params` are among the `words` already."""
         return self._run().build(self.rhythms[lockstep.rank])
 
-    def discover(self) -> Discovery | int:
-        return self._run().discover(self.mode)
+    def discover(self, has_gpu: bool) -> Discovery | int:
+        return self._run().discover(self.mode, has_gpu)
 
 
 @dataclass(frozen=True, repr=False)
@@ -158,11 +158,12 @@ class Script:
         words, cwd = tuple(map(moved, (*job.words, *_flags(params)))), moved(self.cwd)
         if job.ranks:
             parallel.require_same(repr((self.__name__, _flags(params))))
-        machine.describe()  # A GPU's first use may need rights that the script's process drops.
+        # A GPU's first use may need rights that the script's process drops, so this comes first.
+        has_gpu = machine.device() != "cpu" and not self.python
         while True:
             launch = Launch(words, cwd, job.variables, self.mode, checkout, self._start(job, cwd))
             try:
-                found = _in_worker(launch.discover, launch.worker_start, timeout)
+                found = _in_worker(partial(launch.discover, has_gpu), launch.worker_start, timeout)
             except MeasurementError as error:
                 if error.status == "timeout":
                     error.reason = f"the script had not reached its third step: {error.reason}"

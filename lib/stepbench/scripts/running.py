@@ -203,8 +203,11 @@ class Run:
         self.inner.parent.throw(error)
         raise error
 
-    def discover(self, mode: str | None) -> Discovery | int:
-        """Run the script's first steps, or return the number of ranks that it would start."""
+    def discover(self, mode: str | None, has_gpu: bool) -> Discovery | int:
+        """Run the script's first steps, or return the number of ranks that it would start.
+
+        `has_gpu` says whether its interpreter can use a GPU when it is not confined.
+        """
 
         def wants(ranks: int) -> None:
             if ranks or not learner.trains:
@@ -221,6 +224,11 @@ class Run:
         (found,) = self.resume() or [learner.look(over=True)]
         if isinstance(found, int):
             return found
+        if has_gpu and torch.cuda.device_count() and not torch.cuda.is_available():
+            raise StepbenchError(
+                "the GPU's driver does not start in a confined process, so the script has used the "
+                "CPU; measure its step as a function, and report this with `stepbench doctor`"
+            )
         if not found:
             raise _no_rhythm(learner)
         # Where an upload could succeed, make sure that this loop is no warm-up before the real one.

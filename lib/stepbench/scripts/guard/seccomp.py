@@ -65,6 +65,8 @@ FILE_CALLS = {
     "lremovexattr": (198, 15),
     "fremovexattr": (199, 16),
 }
+# With an empty path, these may act on their descriptor.
+ON_A_DESCRIPTOR = "linkat", "fchmodat2", "fchownat", "futimesat", "utimensat"
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # These are asked about only if that argument has one of these bits.
 ONLY_WITH = {"open": (1, WRITE_FLAGS), "openat": (2, WRITE_FLAGS), "sendto": (5, 0xFFFFFFFF)}
@@ -82,7 +84,7 @@ SET_FILTER, NEW_LISTENER, WAIT_THROUGH_SIGNALS = 1, 1 << 3, 1 << 5
 KEEP_SPECULATION = 1 << 2  # Some kernels would otherwise slow down all of the process's code.
 RECEIVE, SEND, WAKE_ON_THIS_CORE, GO_AHEAD = 0xC0502100, 0xC0182101, 0x40082104, 1
 QUESTION, ANSWER = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
-AT_FDCWD, MAX_PATH = -100, 4096
+AT_FDCWD, MAX_PATH, NOWHERE = -100, 4096, "/proc/nowhere"
 
 
 class Call(NamedTuple):
@@ -106,9 +108,15 @@ class Call(NamedTuple):
         return f"/proc/{self.thread}/{'cwd' if number == AT_FDCWD else f'fd/{number}'}"
 
     def path(self, at: int, folder_at: int | None = None) -> str:
-        """Return a path that leads this process to where the argument `at` leads the caller."""
+        """Return a path that leads this process to where the argument `at` leads the caller.
+
+        If the call names nothing, nor does the result: CUDA's driver starts only if its
+        `unlink("")` fails as it would anyway.
+        """
         folder = f"/proc/{self.thread}/cwd" if folder_at is None else self.descriptor(folder_at)
         given = self.read(self.args[at], MAX_PATH).partition(b"\0")[0] if self.args[at] else b""
+        if not given and self.name not in ON_A_DESCRIPTOR:
+            return NOWHERE
         path = os.path.join(folder, os.fsdecode(given)) if given else folder
         return re.sub(r"^/proc/self/|^/dev/(?=fd/)", f"/proc/{self.thread}/", path)
 
