@@ -194,19 +194,26 @@ def test_two_gpus_do_twice_the_work(build):
     assert list(rows.throughput * rows.median_s) == approx([8, 16])
 
 
-@cuda
-def test_a_confined_script_gets_the_gpu_and_is_refused_nothing(tmp_path):
-    (tmp_path / "train.py").write_text("""
-import torch
+SCRIPT = """
+import os, torch
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = torch.nn.Linear(8, 1).to(device)
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("nccl")
+    model = torch.nn.parallel.DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for x in torch.utils.data.DataLoader(torch.randn(40_000, 8), 4, num_workers=1, pin_memory=True):
     optimizer.zero_grad()
     model(x.to(device)).square().mean().backward()
     optimizer.step()
-""")
-    result = sb.measure(sb.script("train.py", cwd=tmp_path, unguarded=True), 0.2)
+"""
+
+
+@cuda
+@pytest.mark.parametrize("launcher", [[], ["torchrun", "--nproc-per-node=1"]], ids=["one", "nccl"])
+def test_a_confined_script_gets_the_gpu_and_is_refused_nothing(launcher, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    result = sb.measure(sb.script(*launcher, "train.py", cwd=tmp_path, unguarded=True), 0.2)
     assert result.devices[0].startswith("cuda")
     assert result.details["script"]["refused"] == []
     assert result.throughput * result.loop == approx(4, rel=0.05)

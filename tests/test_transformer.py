@@ -255,3 +255,13 @@ def test_tf32_is_the_ceiling_only_of_a_step_that_does_most_in_it(convolutions, t
     case |= {"device": "cuda:0", "devices": ["cuda:0"]}
     case["flags"] = flags.read() | {"tf32_matmul": False}
     assert Ceilings().beside(case) == (8 if tf32 else 1)
+
+
+@pytest.mark.slow
+def test_compiled_decoding_chooses_the_same_token(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    found = []
+    for compiled in (False, True):
+        torch.manual_seed(0)
+        found.append(transformer.build("tiny", "decode", "fp32", 2, 16, "cpu", compile=compiled)())
+    torch.testing.assert_close(*found)

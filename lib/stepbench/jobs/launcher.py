@@ -132,7 +132,8 @@ def local(size: int, folder: str) -> NoReturn:
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # It would listen on every interface.
     logging.disable(logging.ERROR)  # The launcher logs tracebacks for what becomes one reason.
     kills, forks = host.oom_kills(), server.can_fork()
-    with patch("torch.accelerator.is_available", bool):  # After asking, no fork could use a GPU.
+    # torch asks one of these, by its version. After a real answer, no fork could use a GPU.
+    with patch("torch.accelerator.is_available", bool), patch("torch.cuda.is_available", bool):
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,

@@ -75,7 +75,8 @@ def opening(case: CaseFields, step_s: float) -> list[str]:
     if (steps := course["run_steps"]) and steps != count and (run := time_of(case, "run_steps")):
         length = text.count(whole_steps(steps), "step")
         if count:
-            length = f"{steps / count:,.4g} epoch{'s' * (abs(steps / count - 1) > 5e-4)}"
+            epochs = f"{steps / count:,.2f}".rstrip("0").rstrip(".")
+            length = length if epochs == "0" else f"{epochs} epoch{'s' * (epochs != '1')}"
         unless = f", unless {course['exit']} ends it sooner" if course["exit"] else ""
         unless += ", if all epochs are alike" if count and course["varies"] else ""
         found.append(f"The whole loop of {length} takes {_span(run)}{unless}.")

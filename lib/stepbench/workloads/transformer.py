@@ -168,7 +168,7 @@ class GPT(nn.Module):
         shape = len(self.blocks), 2, batch, width // HEAD, context, HEAD
         return self.positions.weight.new_full(shape, 0.01)
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def next_scores(self, ids: Tensor, cache: Tensor, start: int = 0) -> Tensor:
         """Add a prompt, or one token at `start`, to the cache. Return the next token's scores."""
         if start and ids.shape[1] > 1:
@@ -220,7 +220,7 @@ def _inference(model: GPT, ids: Tensor, numbers: Precision, start: int, compile:
     scores_for = torch.compile(scores_for) if compile else scores_for
 
     def step() -> tuple[Tensor, Tensor]:
-        with phase("forward"), numbers.autocast():
+        with phase("forward"), torch.inference_mode(), numbers.autocast():
             scores = scores_for(ids, cache, start)
             return scores.max(-1)
 
