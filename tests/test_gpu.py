@@ -11,6 +11,7 @@ import stepbench as sb
 from stepbench import names
 from stepbench.cli import doctor
 from stepbench.results.case_stats import derived
+from stepbench.timing import census
 from stepbench.workloads import checks, cnn, scaling, sgd, transformer
 from stepbench.workloads.ani import aev, read_molecules, training
 from stepbench.workloads.ode import NNODE, solve
@@ -217,3 +218,40 @@ def test_a_confined_script_gets_the_gpu_and_is_refused_nothing(launcher, tmp_pat
     assert result.devices[0].startswith("cuda")
     assert result.details["script"]["refused"] == []
     assert result.throughput * result.loop == approx(4, rel=0.05)
+
+
+@cuda
+def test_the_gpus_attention_kernels_are_counted_with_their_window():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def sees(b, h, q, k):
+        return (q >= k) & (q - k < 128)
+
+    table, at = torch.nn.Embedding(4, 64, device="cuda").half(), torch.arange(1024, device="cuda")
+    blocks, mask = create_block_mask(sees, 1, 1, 1024, 1024), sees(0, 0, at[:, None], at)
+
+    def keys(attend):
+        found = census.take(lambda: attend(*[table(at[None] % 4)[:, None]] * 3).sum().backward())
+        return found["model_flops"] / (12 * 64 * 1024), found["notes"]
+
+    attend = torch.nn.functional.scaled_dot_product_attention
+    assert keys(partial(attend, is_causal=True)) == (1024, [])
+    assert keys(partial(attend, attn_mask=mask)) == (128, [])
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert keys(partial(attend, attn_mask=mask)) == (128, [])
+    assert keys(partial(torch.compile(flex_attention), block_mask=blocks)) == (128, [])
+
+
+@cuda
+@pytest.mark.parametrize(("precision", "fast"), [("highest", False), ("medium", True)])
+def test_the_callers_matmul_precision_sets_the_rate_and_its_ceiling(precision, fast):
+    torch.set_float32_matmul_precision(precision)
+
+    def build():
+        a = torch.randn(4096, 4096, device="cuda")
+        return lambda: a @ a
+
+    result = sb.measure(build, 0.2)
+    assert result.details["tf32"] == (fast and torch.cuda.get_device_capability() >= (8, 0))
+    assert 0.3 < result.flops / result.median / result.details["matmul_flops_per_s"] < 2

@@ -1,6 +1,5 @@
 """`measure`, through real worker processes. Only bounds that no noise can break are asserted."""
 
-import importlib
 import os
 import subprocess
 import sys
@@ -81,7 +80,7 @@ def test_the_attention_back_ends_travel_to_the_worker():
         return lambda: torch.nn.functional.scaled_dot_product_attention(q, q, q)
 
     with sdpa_kernel([SDPBackend.MATH], set_priority=True):
-        found, wanted = sb.measure(build, 0.01).details, flags.read()
+        found, wanted = sb.measure(build, 0.01).details, flags.stored()
     assert found["ops"] > sb.measure(build, 0.01).details["ops"] == 1
     assert found["flags"] == wanted | {"threads": found["flags"]["threads"]}
 
@@ -151,15 +150,6 @@ def test_phases_inside_compiled_code_cause_no_break_and_no_second_compilation():
         return step
 
     assert list(sb.measure(build, 0.01).phases) == ["outside", "other"]
-
-
-def test_a_module_value_that_stays_behind_is_a_caution(tmp_path, monkeypatch):
-    (tmp_path / "left_behind.py").write_text("BATCH = 32\ndef build(): return lambda: BATCH")
-    monkeypatch.syspath_prepend(tmp_path)
-    module = importlib.import_module("left_behind")
-    module.BATCH = 256
-    caution = "left_behind.BATCH was 32, as imported, and not the caller's 256"
-    assert caution in sb.measure(module.build, 0.01).cautions
 
 
 def test_times_outlive_a_failure_to_count():

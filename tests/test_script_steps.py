@@ -247,3 +247,43 @@ def test_a_batch_that_takes_many_calls_is_one_step_of_inference(tmp_path):
     write(tmp_path, COUNTED + "    for x in loader(4): [model(x) for token in range(8)]")
     found = follow(sb.script("train.py", cwd=tmp_path, mode="infer"), 3)
     assert found["script"]["step"] == "inference on one batch" and found["steps"][2]["items"] == 4
+
+
+FED = """
+import itertools, torch
+from torch.utils.data import DataLoader
+loader = DataLoader(torch.randn(9600, 8), 8)
+class Pooling(torch.nn.Linear):
+    def forward(self, x): return super().forward(x).view(8, -1)
+model = {}(8, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+rows = (row for batch in loader for row in batch)
+for parts in {}:
+    optimizer.zero_grad()
+    sum(model(x).sum() for x in parts).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "parts", "samples"),
+    [
+        (
+            "torch.nn.Linear",
+            "([torch.stack([*itertools.islice(rows, 12)])] for _ in range(99))",
+            None,
+        ),
+        ("torch.nn.Linear", "([x[:3]] for x in loader)", None),
+        ("torch.nn.Linear", "([x.repeat(2, 1)] for x in loader)", None),
+        ("torch.nn.Linear", "(x.split(3) for x in loader)", 8),
+        ("torch.nn.Linear", "([x, -x] for x in loader)", 8),
+        ("torch.nn.Linear", "([x.expand(5, 8, 8)] for x in loader)", 8),
+        ("Pooling", "([x.repeat(7, 1)] for x in loader)", 8),
+    ],
+    ids=["regrouped", "filtered", "doubled", "in parts", "two views", "sequence first", "graphs"],
+)
+def test_samples_are_counted_only_if_the_loader_and_the_model_agree(
+    model, parts, samples, tmp_path
+):
+    found = follow(write(tmp_path, FED.format(model, parts)), 8)
+    assert {step["items"] for step in found["steps"][1:]} == {samples}

@@ -2,12 +2,9 @@
 
 import ast
 import json
-import pickle
 import shlex
-import sys
 from argparse import Namespace
 from pathlib import Path
-from types import ModuleType
 
 import nbformat
 import pytest
@@ -16,7 +13,6 @@ from nbformat.v4 import new_output
 import stepbench as sb
 from stepbench import host, masking, places, text, variables
 from stepbench.cli import ab, main
-from stepbench.processes import packing
 from stepbench.report import copies, parameters
 from stepbench.report.run import Run
 from stepbench.results import frame, history, record, store
@@ -216,15 +212,6 @@ def test_only_listed_variables_are_stored_and_the_others_still_count(monkeypatch
     monkeypatch.setenv("NCCL_COMM_ID", "node8.example:29500")
     assert host.describe() != before
     assert all(name.startswith(host.TUNING) for name in variables.STORED)
-
-
-def test_a_changed_string_of_a_module_is_named_without_its_value(monkeypatch, tmp_path):
-    vars(module := ModuleType("mine")).update(__file__=str(tmp_path / "mine.py"), A="old", B=1)
-    monkeypatch.setitem(sys.modules, "mine", module)
-    assert packing.unpack(pickle.dumps((len, {}, {"mine": {"A": "new", "B": 2}})))[2] == [
-        "mine.A was as imported, and did not have the caller's value",
-        "mine.B was 1, as imported, and not the caller's 2",
-    ]
 
 
 def test_sides_that_differ_only_in_a_credential_stay_apart(tmp_path, monkeypatch):

@@ -137,7 +137,7 @@ class _Build:
                 self.drawn = patches.enter_context(masks.alike(plan.masks))
                 patches.enter_context(batches.alike())
             began = time.perf_counter()
-            build, self.params, self.notes = unpack(payload)
+            build, self.params = unpack(payload)
             child.seed(lockstep.rank)
             self.step = build_step(build, self.params)
             self.seconds, self.patches = time.perf_counter() - began, patches.pop_all()
@@ -199,7 +199,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
         "build_s": built.seconds,
         "first_step_s": steps.times[0],
         "step_s": min(steps.times),
-        "notes": built.notes + ran["notes"],
+        "notes": ran["notes"],
         "inherited": child.inherited,
         "needs": needs,
         "room": room,

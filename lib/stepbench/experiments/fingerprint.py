@@ -1,16 +1,14 @@
 """What a workload depends on: a digest of all that can be seen, and the names of what cannot."""
 
 import builtins
-import copyreg
 import dis
 import hashlib
 import os
-import pickle
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import _lru_cache_wrapper, cache
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -21,7 +19,8 @@ import numpy as np
 
 from stepbench import inputs, places
 from stepbench.experiments import self_contained
-from stepbench.processes.packing import settings_of
+from stepbench.processes import module_values
+from stepbench.processes.digests import Definition, Digest, closure
 
 MAX_HASHED_BYTES = 32 * 2**20  # Larger files are known by their size and time stamps.
 # Our code reads no file but those that it is given, unless it runs a script or calibrates.
@@ -32,48 +31,32 @@ FOREIGN_MODEL = re.compile(r"(?P<file>.+):[^\W\d][\w.]*|hf/.+")
 REPOSITORY = re.compile(r"(?!timm/)[\w-]+/[\w.-]+")  # on the Hub, unless it is a path here
 BOOKKEEPING = {"__slotnames__", "__firstlineno__", "__dict__", "__weakref__", "_abc_impl"}
 
-Definition = FunctionType | BuiltinFunctionType | type
 
-
-class Fingerprint:
+class Fingerprint(Digest):
     """A digest of some values, including the code and closures of any functions among them.
 
-    Hashing a pickle would not work, since it holds a notebook cell's file name and the addresses
-    of tensors.
-
     Attributes:
-        digest: It is the same in any process.
         paths: The files and folders that the values name.
         mentions: Every text among them that may be a path or a variable's name.
         readers: Our own functions among the values that may read those.
         unknown: Whatever else they use that may read a file, a variable or the clock.
     """
 
-    def __init__(self, *values: Any) -> None:
+    def _take(self, root: Any) -> None:
         self.paths: set[str] = set()
         self.mentions: set[str] = set()
         self.readers: set[str] = set()
-        self.unknown: set[str] = set()
-        self._hash = hashlib.sha256()
-        self._seen: dict[int, tuple[int, Any]] = {}  # Holding an object keeps its id unique.
         self._users_functions: list[FunctionType] = []
         self._in_users_code = False
-        self._walk(values)
+        super()._take(root)
         # A user's function may compute a file's name, so it may not use our readers either.
         self._in_users_code = True
         while self._users_functions:
             function = self._users_functions.pop()
-            self._walk((function.__code__, list(_used_by(function))))
-        self.digest = self._hash.hexdigest()
-        del self._hash, self._seen
+            super()._take((function.__code__, list(_used_by(function))))
 
-    def _walk(self, root: Any) -> None:
-        pending = [root]
-        while pending:
-            pending.extend(reversed(self._visit(pending.pop())))
-
-    def _add(self, *words: object) -> None:
-        self._hash.update(repr(words).encode(errors="backslashreplace"))
+    def _note_values(self, module: ModuleType) -> None:
+        self._add(Digest(module_values.values_of(module)).digest)
 
     def _note_name(self, thing: Definition) -> None:
         name = f"{thing.__module__}.{thing.__qualname__}"
@@ -100,79 +83,27 @@ class Fingerprint:
         elif REPOSITORY.fullmatch(text):
             self.unknown.add(text)
 
-    def _visit(self, value: Any) -> list[Any]:
-        """Hash what `value` itself is, and return its parts."""
-        kind = type(value)
-        if kind is str:
-            self._note_text(value)
-            return []
-        if kind is bytes:
-            self._add(hashlib.sha256(value).hexdigest())
-            return []
-        if value is None or kind in (bool, int, float, complex):
-            self._add(value)
-            return []
+    def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, PurePath):
             self.mentions.add(str(value))
-        if isinstance(value, Definition) and not _travels(value):
-            self._note_name(value)
-        if kind is not tuple:
-            if id(value) in self._seen:
-                self._add("seen", self._seen[id(value)][0])
-                return []
-            self._seen[id(value)] = len(self._seen), value
-        parts = list(self._parts(value))
-        self._add(kind.__name__, len(parts))
-        return parts
-
-    def _parts(self, value: Any) -> Iterator[Any]:
-        torch = sys.modules.get("torch")
-        if type(value) in (tuple, list):
-            yield from value
-        elif type(value) is dict:
-            yield from value.items()
-        elif type(value) in (set, frozenset):
-            yield from sorted(value, key=lambda member: Fingerprint(member).digest)
         elif isinstance(value, ModuleType):
-            self._add(value.__name__)
             self.unknown.add(value.__name__)  # Nothing shows which of its functions are called.
             file = vars(value).get("__file__")
             if file and inputs.is_users(file):
-                self._add(stamp(file), settings_of(value))
+                self._add(stamp(file))
+                self._note_values(value)
                 self.paths.add(file)
                 self.mentions.add(file)
-        elif isinstance(value, CodeType):
-            self._add(value.co_code, value.co_names, value.co_varnames, value.co_exceptiontable)
-            yield value.co_consts
-        elif isinstance(value, Definition):
-            self._add(value.__module__, value.__qualname__)
-            yield from self._definition(value)
-        elif isinstance(value, staticmethod | classmethod | _lru_cache_wrapper):
-            yield value.__wrapped__
-        elif isinstance(value, property):
-            yield from (value.fget, value.fset)
-        elif torch and isinstance(value, torch.Tensor):
-            yield type(value), vars(value)
-            if value.is_nested or torch.nn.parameter.is_lazy(value):
-                self.unknown.add("a tensor without a shape")
-            else:
-                yield from self._tensor(value, torch)
-        else:
-            yield type(value)
-            try:
-                reducer = copyreg.dispatch_table.get(type(value))
-                recipe = reducer(value) if reducer else value.__reduce_ex__(4)
-            except (TypeError, RuntimeError, pickle.PicklingError):
-                self.unknown.add(type(value).__qualname__)
-                return
-            for part in [recipe] if isinstance(recipe, str) else recipe:
-                yield list(part) if isinstance(part, Iterator) else part
+        return super()._parts(value)
+
+    def _visit(self, value: Any) -> list[Any]:
+        if isinstance(value, Definition) and not _travels(value):
+            self._note_name(value)
+        return super()._visit(value)
 
     def _definition(self, thing: Definition) -> Iterator[Any]:
-        """Yield what defines a function or a class, where its name does not say it all."""
         if isinstance(thing, BuiltinFunctionType):
-            if not isinstance(thing.__self__, ModuleType):
-                yield thing.__self__
+            yield from super()._definition(thing)
         elif home := _users_home(thing):
             if not _travels(thing):
                 yield sys.modules[home]
@@ -183,19 +114,9 @@ class Fingerprint:
                 self._users_functions.append(thing)
         elif isinstance(thing, FunctionType) and "<locals>" in thing.__code__.co_qualname:
             yield thing.__code__.co_firstlineno, thing.__defaults__, thing.__kwdefaults__
-            yield vars(thing), _closure(thing)
-
-    def _tensor(self, tensor: Any, torch: ModuleType) -> Iterator[Any]:
-        self._add(tensor.shape, tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad)
-        if "sparse" in str(tensor.layout):
-            entries = tensor.detach().to_sparse_coo().coalesce()
-            yield from (entries.indices(), entries.values())
-        elif not tensor.is_meta:
-            dense = tensor.detach().to_dense().cpu()
-            self._add(dense.stride())
-            flat = dense.resolve_conj().contiguous().view(-1)
-            flat = flat.as_strided(flat.shape, (1,))  # One element may have any stride.
-            self._hash.update(flat.view(torch.uint8).numpy())
+            yield vars(thing), closure(thing)
+        elif thing.__module__.startswith(module_values.OURS):
+            self._note_values(sys.modules[thing.__module__])
 
 
 class Outline(Fingerprint):
@@ -217,7 +138,7 @@ class Outline(Fingerprint):
             self._add(value.__module__, value.__qualname__)
         elif isinstance(value, FunctionType) and value.__name__ != "<lambda>":
             self._add(value.__module__, value.__qualname__)
-            yield value.__defaults__, value.__kwdefaults__, _closure(value)
+            yield value.__defaults__, value.__kwdefaults__, closure(value)
         else:
             yield from super()._parts(value)
 
@@ -258,18 +179,10 @@ def _travels(thing: Definition) -> bool:
     return not importable or home in cloudpickle.list_registry_pickle_by_value()
 
 
-def _closure(function: FunctionType) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # an empty cell
-            found[name] = cell.cell_contents
-    return found
-
-
 def _used_by(function: FunctionType) -> Iterator[Any]:
     """Yield every value from outside itself that a function can reach."""
     yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-    yield from _loaded(function.__code__, vars(builtins) | function.__globals__, _closure(function))
+    yield from _loaded(function.__code__, vars(builtins) | function.__globals__, closure(function))
 
 
 def _loaded(code: CodeType, names: Mapping[str, Any], cells: Mapping[str, Any]) -> Iterator[Any]:

@@ -43,7 +43,7 @@ class Built:
     def __init__(self, payload: bytes, clock: Clock | None = None, seed: int | None = None) -> None:
         gc.unfreeze()  # A full collection must cost what it does in a script, which visits torch.
         self.clock, self.peak = clock or Clock(devices.in_use), memory.Peak()
-        build, self.params, self.notes = unpack(payload)
+        build, self.params = unpack(payload)
         if seed is not None:
             child.seed(seed + lockstep.rank)
         self.build_s = self.clock.warm(lambda: build_step(build, self.params))
@@ -135,7 +135,7 @@ def survey(step: Step, clock: Clock, kind: type[census.Census] = census.Census) 
         ran["assumed"] = "; ".join(f"{name}: {assumed[name]}" for name in sorted(assumed))
     # A replayed CUDA graph or a raw kernel dispatches nothing.
     ran["devices"] = ran["devices"] or waited_for or ["cpu"]
-    device, in_force = ran["devices"][0], flags.read()
+    device, in_force = ran["devices"][0], flags.stored()
     allowed = in_force["tf32_matmul"] or (in_force["tf32_conv"] and ran["convolves"])
     tf32 = bool(allowed) and "float32" in ran["dtypes"] and devices.has_tf32(torch.device(device))
     return cast(Survey, ran | {"device": device, "flags": in_force, "tf32": tf32})

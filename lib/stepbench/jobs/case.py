@@ -101,7 +101,7 @@ def observe(
         "peak_memory": peak_memory,
         "memory_kind": memory_kind,
         "finite": all(finite) if finite else None,
-        "notes": built.notes + ran["notes"] + sensors.cautions(readings),
+        "notes": ran["notes"] + sensors.cautions(readings),
         "items": items,
         "sensors": readings,
         "counters": counted,
@@ -161,7 +161,7 @@ def split_again(payload: bytes, timed: Timings) -> Any:
 
 def value(payload: bytes) -> Any:
     """Call the packed function and return its result."""
-    function, params, _ = unpack(payload)
+    function, params = unpack(payload)
     return function(**params)
 
 

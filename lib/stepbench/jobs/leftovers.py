@@ -54,9 +54,9 @@ def remember() -> None:
 def clear() -> list[str]:
     """Free the last job's memory, and set flags and seeds back. Return what is still changed."""
     gc.collect()
+    left = [name for name, value in _state().items() if value != _start["state"][name]]
     flags.apply(_start["flags"])
     child.seed(0)
-    left = [name for name, value in _state().items() if value != _start["state"][name]]
     for owner, before in zip(PATCHABLE, _start["names"], strict=True):
         left += [name for name, value in before.items() if vars(owner).get(name) is not value]
     for card in devices.in_use():

@@ -60,7 +60,7 @@ def describe() -> dict[str, Any]:
             for name in found
         },
         "versions": versions,
-        "flags": flags.read(),
+        "flags": flags.stored(),
     }
 
 
@@ -104,6 +104,7 @@ def _bandwidth(device: str) -> float:
 
 def checked_rate(device: str, dtype: str | None, in_force: dict[str, Any]) -> tuple[float, float]:
     """Return the rate of products, or of memory for no dtype, and the share of time lost."""
+    flags.set_tf32(in_force.get("tf32_matmul", False))
     flags.apply(in_force)
     before = disturbance.counts()
     rate = _matmul_rate(device, dtype) if dtype else _bandwidth(device)

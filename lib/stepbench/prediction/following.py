@@ -33,6 +33,8 @@ FREE = "empty", "_unsafe_view", "_local_scalar_dense", "lift_fresh"  # These sta
 class Listing(census.Census):
     """A census that also keeps each operation's kind, FLOPs and bytes."""
 
+    reads_masks = False  # They may be hollow.
+
     def __init__(self, footprint: Footprint | None, room: float) -> None:
         super().__init__()
         self.footprint, self.room, self.counted = footprint, room, 0
@@ -146,7 +148,7 @@ def follow(payload: bytes, answer: float | None, steady: bool = False) -> tuple[
     """
     as_cuda.install()
     with as_cuda.OnTheCpu():
-        build, params, _ = unpack(payload)
+        build, params = unpack(payload)
     hollow = None if answer is None else Hollow(answer)
     return _follow(build, params, hollow, steady=steady), hollow.reads if hollow else 0
 

@@ -39,12 +39,12 @@ def adopt(
     path: list[str] | None,
     argv: list[str],
     environ: dict[str, str],
-    wanted: dict[str, Any] | None,
+    wanted: bytes | None,
 ) -> None:
     """Copy the calling process's current state, which may have changed since the server started.
 
-    `wanted` holds its torch settings. With None, torch's defaults stay, even the thread count.
-    A worker of another interpreter gets no `path`.
+    `wanted` holds its pickled torch settings. With None, torch's defaults stay, even the thread
+    count. A worker of another interpreter gets no `path`.
     """
     os.chdir(cwd)
     sys.path[:], sys.argv[:] = path or sys.path, argv
@@ -55,13 +55,11 @@ def adopt(
     seed(0)
     if wanted is None:
         return
-    defaults = flags.read()
-    inherited.update({name: value for name, value in wanted.items() if value != defaults[name]})
-    default = defaults["threads"]
-    chosen = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & environ.keys()
-    if wanted.get("threads", default) == default and not chosen:
-        wanted["threads"] = min(default, host.usable_cores())
-    flags.apply(wanted)
+    defaults = flags.stored()
+    flags.apply(pickle.loads(wanted))
+    inherited.update({n: value for n, value in flags.stored().items() if value != defaults.get(n)})
+    if not ("threads" in inherited or {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & environ.keys()):
+        flags.apply({"threads": min(defaults["threads"], host.usable_cores())})
 
 
 def seed_host(value: int, for_numpy: int | None = None) -> None:

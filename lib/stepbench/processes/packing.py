@@ -1,16 +1,17 @@
 """Sending a user's workload to a worker.
 
 Functions from a notebook or a script are pickled with their code. Importable modules are imported
-again in the worker.
+again in the worker, where `module_values` gives them what the caller has changed.
 """
 
 import copyreg
 import io
 import marshal
+import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -20,9 +21,9 @@ from typing import IO, Any, NamedTuple, Protocol, TypedDict
 
 import cloudpickle
 
-from stepbench import credentials, host, inputs, masking
+from stepbench import host, masking
 from stepbench.errors import InputError, MeasurementError
-from stepbench.processes import temporary
+from stepbench.processes import module_values, temporary
 
 LARGE_BYTES = 2**16
 SCRATCH = "STEPBENCH_SCRATCH"  # names a confined worker's own folder, which ends with it
@@ -63,7 +64,7 @@ class Payload(bytes):
 
     start: Start | None = None
     first_run: FirstRun | None = None
-    tensors: IO[bytes] | None = None  # The file is deleted with the payload.
+    tensors: Sequence[IO[bytes]] = ()  # These files are deleted with the payload.
 
     def __reduce__(self) -> Any:
         return bytes, (bytes(self),)
@@ -73,22 +74,6 @@ def ranks_of(payload: bytes) -> int:
     """Return how many processes run a script's payload."""
     start: Start | None = getattr(payload, "start", None)
     return max(1, start.ranks if start else 1)
-
-
-def settings_of(module: ModuleType) -> dict[str, Any]:
-    """A module's plain global values."""
-    plain = (bool, int, float, str)
-    return {n: v for n, v in vars(module).items() if type(v) in plain and not n.startswith("__")}
-
-
-def _module_settings() -> dict[str, dict[str, Any]]:
-    return {
-        name: settings_of(module)
-        for name, module in list(sys.modules.items())
-        if type(module) is ModuleType
-        and name != "__main__"
-        and inputs.is_users(vars(module).get("__file__"))
-    }
 
 
 def _read_storage(path: str, offset: int, size: int, device: str) -> Any:
@@ -168,15 +153,21 @@ def pack(
         not in ("__main__", "stepbench", *sys.stdlib_module_names)
         and PathFinder.find_spec(module.__name__.partition(".")[0]) is None
     )
+    files: list[IO[bytes]] = []
+
+    def dumps(value: Any) -> bytes:
+        (pickler := _Pickler(packed := io.BytesIO())).dump(value)
+        files.extend(filter(None, [pickler.tensors]))
+        return packed.getvalue()
+
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
-        pickler = _Pickler(packed := io.BytesIO())
-        pickler.dump((function, params, _module_settings()))
-        payload = Payload(packed.getvalue())
-        payload.start = getattr(function, "worker_start", None)
+        work, start = dumps((function, params)), getattr(function, "worker_start", None)
+        payload = Payload(pickle.dumps((work, [] if start else module_values.gather(work, dumps))))
+        payload.start = start
         payload.first_run = getattr(function, "first_run", None)
-        payload.tensors = pickler.tensors
+        payload.tensors = files
         return payload
     except (pickle.PicklingError, TypeError, RuntimeError, AttributeError, ValueError) as error:
         raise InputError(
@@ -189,23 +180,13 @@ def pack(
             cloudpickle.unregister_pickle_by_value(module)
 
 
-def _left_behind(module: str, name: str, imported: object, theirs: object) -> str:
-    """Say that a global kept its imported value. Any text may be private, so none is shown."""
-    if any(isinstance(v, str) or credentials.is_one(name, v) for v in (imported, theirs)):
-        return f"{module}.{name} was as imported, and did not have the caller's value"
-    return f"{module}.{name} was {imported!r:.40}, as imported, and not the caller's {theirs!r:.40}"
-
-
-def unpack(payload: bytes) -> tuple[Callable[..., Any], dict[str, Any], list[str]]:
-    """Return the function, its parameters, and a note for each global that the caller changed."""
-    function, params, senders = pickle.loads(payload)
+def unpack(payload: bytes) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Return the function and its parameters. Its modules get the values that the caller's have."""
+    work, values = pickle.loads(payload)
+    if SCRATCH not in os.environ:  # A script starts afresh.
+        module_values.adopt(values)
+    function, params = pickle.loads(work)
+    del work
     host.release_freed_memory()  # Unpickling copies each tensor, which would count as its memory.
-    imported = _module_settings()
-    masking.remember(params, getattr(function, "keywords", None), senders, imported)
-    notes = [
-        _left_behind(module, name, value, theirs)
-        for module, settings in imported.items()
-        for name, value in settings.items()
-        if repr(theirs := senders.get(module, {}).get(name, value)) != repr(value)
-    ]
-    return function, params, notes
+    masking.remember(params, getattr(function, "keywords", None))
+    return function, params

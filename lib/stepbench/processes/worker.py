@@ -13,12 +13,15 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from io import FileIO
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
+import cloudpickle
+
 from stepbench import host, progress, text
-from stepbench.errors import Interrupted, MeasurementError, Skipping, StepbenchError
+from stepbench.errors import InputError, Interrupted, MeasurementError, Skipping, StepbenchError
 from stepbench.processes import parallel, server, temporary
 from stepbench.processes.packing import SCRATCH, Start
 
@@ -93,13 +96,16 @@ def _stop_server() -> None:
         _servers.popitem()[1].stop()
 
 
-def current_flags() -> dict[str, Any]:
-    """Return this process's torch settings, for a worker to copy."""
-    if "torch" not in sys.modules:
-        return {}
-    from stepbench.timing import flags
-
-    return flags.read()
+def current_flags() -> bytes:
+    """Return this process's torch settings, pickled for a worker to copy."""
+    wanted = import_module("stepbench.timing.flags").read() if "torch" in sys.modules else {}
+    try:
+        return bytes(cloudpickle.dumps(wanted))
+    except (pickle.PicklingError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"one of {text.listed(wanted['compiler'])} cannot be sent to a fresh process "
+            f"({error}); set it inside the function that builds the step"
+        ) from None
 
 
 def _with_source(frames: Sequence[dict[str, Any]]) -> str:

@@ -93,9 +93,8 @@ def notes(
     if details.get("reused"):
         found.append(f"Reused from {text.moment(details['measured_at'])}.")
     a, b = ours["flags"], theirs["flags"]
-    differing = {
-        name: f"{a[name]} against {b[name]}" for name in a if a[name] != b.get(name, a[name])
-    }
+    pairs = {name: (a.get(name, "default"), b.get(name, "default")) for name in a | b}
+    differing = {name: f"{x} against {y}" for name, (x, y) in pairs.items() if x != y}
     if differing:
         found.append(f"Settings that differ: {_listed(differing)}.")
     return list(dict.fromkeys(found))

@@ -22,7 +22,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from stepbench.scripts import imports, passes
+from stepbench.processes import importing
+from stepbench.scripts import passes
 from stepbench.scripts.course import Course
 from stepbench.timing import phases
 from stepbench.timing.phases import OTHER
@@ -270,7 +271,7 @@ def _wrap_saving() -> None:
         module.serialize_file = as_saving(module.serialize_file)
 
     torch.save = torch.serialization.save = as_saving(torch.save)
-    imports.after("safetensors.torch", wrap_safetensors)
+    importing.after("safetensors.torch", wrap_safetensors)
 
 
 def _wrap_phases() -> None:

@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
 from stepbench import inputs
+from stepbench.processes import importing
 from stepbench.processes.packing import SCRATCH
 
 PATH = str, bytes, os.PathLike
@@ -19,42 +19,6 @@ FILE_EVENTS = dict.fromkeys(
 FILE_EVENTS |= dict.fromkeys(("os.rename", "os.symlink", "os.link"), 2)
 OF_A_RANK = "RANK", "WORLD_SIZE"  # how the variables end that a fork server does not have
 SETTERS = "os", "collections.abc", f"{__package__}.helpers"  # the modules behind `os.environ`
-
-
-class _Finder:
-    """Lets `adjust` change what the other finders have found."""
-
-    def __init__(self, adjust: Callable[[ModuleSpec], ModuleSpec | None], only: str = "") -> None:
-        self.adjust, self.only = adjust, only
-        sys.meta_path.insert(0, self)
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if self.only in ("", name):
-            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                    return self.adjust(spec)
-        return None
-
-
-def after(name: str, change: Callable[[ModuleType], None]) -> None:
-    """Call `change` on a module as soon as it has been imported, which may be now."""
-
-    def adjust(spec: ModuleSpec) -> ModuleSpec:
-        loader: Any = spec.loader
-        plain = getattr(loader, "exec_module", None)  # It may make another change.
-
-        def run(module: ModuleType) -> None:
-            plain(module)  # type: ignore[misc]
-            change(module)
-
-        if spec.has_location:
-            loader.exec_module = run
-        return spec
-
-    if module := sys.modules.get(name):
-        change(module)
-    else:
-        _Finder(adjust, name)
 
 
 def from_checkout(moved: Callable[[str], str]) -> None:
@@ -78,7 +42,7 @@ def from_checkout(moved: Callable[[str], str]) -> None:
         return spec
 
     sys.path[:] = [moved(entry) if inputs.is_users(f"{entry}/") else entry for entry in sys.path]
-    _Finder(adjust)
+    importing.Finder(adjust)
 
 
 class _Arguments(list[str]):

@@ -14,8 +14,8 @@ from contextlib import redirect_stderr
 from typing import Any, NamedTuple, NoReturn
 
 from stepbench.errors import InputError, StepbenchError
+from stepbench.processes import importing
 from stepbench.processes.parallel import OWN_RANKS
-from stepbench.scripts import imports
 
 # The words that start a launcher, and its module.
 TORCHRUN, ACCELERATE = "torch.distributed.run", "accelerate.commands.launch"
@@ -140,4 +140,4 @@ def stop_lightning(wants: Callable[[int], None]) -> None:
         module._SubprocessScriptLauncher._call_children_scripts = start
 
     for package in LIGHTNINGS:
-        imports.after(f"{package}.strategies.launchers.subprocess_script", change)
+        importing.after(f"{package}.strategies.launchers.subprocess_script", change)

@@ -46,6 +46,7 @@ from stepbench.timing import lockstep, memory, phases
 from stepbench.timing.clock import Clock, Loop, Step
 
 MAX_LISTED_FILES = 20
+REGROUPED = "the samples of a step are unknown, as the model's input is not the DataLoader's batch"
 
 
 class _NoInput(io.TextIOBase):
@@ -317,6 +318,7 @@ class ScriptStep(Loop):
         self._run, self._stepper, self._course = run, stepper, course
         self.items: int | None = None  # the samples in the latest step; a timed step has none
         self._counted: list[int] = []  # those of every step that has them
+        self.notes: list[str] = []
 
     @property
     def steps_taken(self) -> int:
@@ -344,8 +346,13 @@ class ScriptStep(Loop):
                 lockstep.share_failure(error)
             raise
         result, self.items = handed
-        if self.items is not None and self.was_ordinary:
-            self._counted.append(self.items)
+        counts = self.items is not None and self.was_ordinary
+        if counts and self._stepper.contradicted and self.steps_taken > 1:
+            self.notes, self._counted = [REGROUPED], []
+        if self.notes:
+            self.items = None
+        elif counts:
+            self._counted.append(cast(int, self.items))
         return result
 
     def repeat(self, count: int, read: Callable[[], Any], ends: list[Any]) -> None:

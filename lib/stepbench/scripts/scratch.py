@@ -17,7 +17,8 @@ from functools import cache, partial, update_wrapper, wraps
 from types import ModuleType
 from typing import Any, Self
 
-from stepbench.scripts import helpers, imports
+from stepbench.processes import importing
+from stepbench.scripts import helpers
 from stepbench.scripts.guard import policy
 from stepbench.scripts.guard.caches import Additions
 from stepbench.scripts.guard.seccomp import WRITE_FLAGS
@@ -249,7 +250,7 @@ def install() -> None:
             space.update({name: routed[id(v)] for name, v in space.items() if id(v) in routed})
     vars(sys.modules["importlib._bootstrap_external"]).update(_os=os, _io=io)  # for imports
     for module, *how in NATIVE:
-        imports.after(module, partial(_route_native, *how))  # type: ignore[arg-type]
+        importing.after(module, partial(_route_native, *how))  # type: ignore[arg-type]
 
 
 def begin(folder: str, rules: policy.Policy) -> None:

@@ -3,7 +3,7 @@
 import sys
 import time
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +54,33 @@ def _batch_size(iterator: Any, batch: Any) -> int | None:
 def _is_loss(options: Any) -> bool:
     """A backward pass that builds a graph is a part of the forward pass, as in a penalty."""
     return not options.get("create_graph")
+
+
+class Feeding:
+    """The sizes that the models were given in one step, to hold the DataLoader's count against."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[tuple[int, str], list[int]] = defaultdict(list)  # by module and by place
+        self.has_input = False
+
+    def given(self, key: int, args: Any, options: Any) -> None:
+        if (tensor := _first_tensor(args, options)) is not None and tensor.ndim:
+            self.has_input = True
+            self.sizes[key, "rows"].append(tensor.size(0))
+            if tensor.ndim > 1 + tensor.is_floating_point() and not tensor.is_nested:
+                self.sizes[key, "after the sequence"].append(tensor.size(1))
+        if args and isinstance(args[0], list | tuple):  # as a detector takes its images
+            self.sizes[key, "listed"].append(len(args[0]))
+
+    def returned(self, key: int, result: Any) -> None:
+        """A network for graphs takes all their nodes, and returns a row for each graph."""
+        if (tensor := _first_tensor([], result)) is not None and tensor.ndim:
+            self.sizes[key, "returned"].append(tensor.size(0))
+
+    def contradicts(self, samples: int) -> bool:
+        """A model may take the samples in parts, and several times."""
+        agree = (max(n) <= samples <= sum(n) and not sum(n) % samples for n in self.sizes.values())
+        return self.has_input and not (samples and any(agree))
 
 
 class Names:
@@ -189,7 +216,7 @@ class Stepper:
         self.frozen: set[int] = set()  # the modules that ordinary steps call without gradients
         self.result: Any = None
         self.samples = self.waiting = 0  # those that were used, and those that are only loaded
-        self.repeating = False
+        self.repeating, self.feeding, self.contradicted = False, Feeding(), False
         # In training: the dataset and size of each batch that no step has counted yet, and for the
         # forward passes since the last one, whether they had gradients.
         self.loaded: deque[tuple[int, int]] = deque(maxlen=MAX_BATCHES)
@@ -241,6 +268,8 @@ class Stepper:
         counted = not self.bare and self.beat.samples is not None
         if counted and self.trains and self.beat.samples == LOADER and self.started:
             self.samples = self._take_batches()
+        self.contradicted = self.beat.samples == LOADER and self.feeding.contradicts(self.samples)
+        self.feeding = Feeding()
         finished = self.result, (self.samples if counted else None)
         self.steps += self.started
         self.started, state.due, self.result, self.samples, self.updates = True, False, None, 0, 0
@@ -280,6 +309,8 @@ class Stepper:
                 self.trained.add(key)
             elif key in self.trained and not getattr(thing, "training", False):
                 return False
+            if learning and key >= 0:
+                self.feeding.given(key, args[isinstance(thing, nn.Module) :], options)
             if key == self.beat.samples and learning and not self.repeating:
                 tensor = _first_tensor(args[1:], options)
                 self.waiting += len(tensor) if tensor is not None and tensor.ndim > 1 else 0
@@ -310,6 +341,8 @@ class Stepper:
             self.closing |= {FORWARD}  # It is inside a module's call, which the step must outlast.
         if kind == FORWARD:
             self._note_evaluation(thing)
+            if not self.bare and (key := self.names.of(thing)) >= 0:
+                self.feeding.returned(key, result)
         if kind == DATA and not self.bare:
             size = _batch_size(thing, result)
             if self.beat.samples == LOADER and size and self.trains:

@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from stepbench.errors import StepbenchError
-from stepbench.scripts import imports
+from stepbench.processes import importing
 
 Function = Callable[..., Any]
 Change = Callable[[Any], Any]
@@ -153,7 +153,7 @@ def turn_off(folder: str) -> None:
     os.environ.update(OFF, MLFLOW_TRACKING_URI=runs, MLFLOW_REGISTRY_URI=runs)
     os.environ["CLEARML_CACHE_DIR"] = f"{folder}/clearml"
     for name, changes in _changes(runs).items():
-        imports.after(name, partial(_apply, changes))
+        importing.after(name, partial(_apply, changes))
 
 
 def in_use() -> list[str]:

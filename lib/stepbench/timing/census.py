@@ -1,9 +1,11 @@
 """Counting one step's operations, FLOPs, dtypes and devices. This never runs during timing."""
 
-import math
+import inspect
+import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from os.path import basename
 from typing import Any
 from unittest.mock import patch
@@ -13,87 +15,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from stepbench.timing import devices
+from stepbench.timing import devices, formulas, windows
 from stepbench.timing.clock import Step
+from stepbench.timing.formulas import FORMULAS
 from stepbench.timing.tokens import Tokens
 
 aten = torch.ops.aten
-
-
-def _convolution_backward(*args: Any, **_: Any) -> int:
-    """Each gradient costs one forward pass. torch's own count is `groups` times too high."""
-    grad_output, images, weight = args[:3]
-    transposed, wanted = args[7], args[10]
-    forward = 2 * (images if transposed else grad_output).numel() * math.prod(weight.shape[1:])
-    return int(forward * sum(wanted[:2]))
-
-
-def _attention(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    pairs = math.prod(query.shape[:-1]) * key.shape[-2]
-    return int(2 * pairs * (query.shape[-1] + value.shape[-1]))
-
-
-def _attention_backward(grad: Any, query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    """Count twice the forward pass plus recomputing the scores, as torch does on CUDA."""
-    scores = 2 * query.numel() * key.shape[-2]
-    return int(2 * _attention(query, key, value) + scores)
-
-
-def _useful_share(name: str, args: Any) -> float:
-    """Return the share of an operation's FLOPs that is no fused attention's recomputing."""
-    if not ("attention" in name and name.endswith("_backward")):
-        return 1.0
-    of_query, of_value = args[1].shape[-1], args[3].shape[-1]
-    return float((2 * of_query + 2 * of_value) / (3 * of_query + 2 * of_value))
-
-
-def _attention_layer(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
-    projections = 2 * query.shape[-1] * (2 * query.numel() + key.numel() + value.numel())
-    return int(projections + _attention(query, key, value))
-
-
-def _encoder_layer(tokens: Any, *args: Any, **_: Any) -> int:
-    hidden = args[13].shape[0]
-    return int(_attention_layer(tokens, tokens, tokens) + 4 * tokens.numel() * hidden)
-
-
-FORMULAS: dict[Any, Callable[..., int]] = {
-    **flop_registry,
-    aten.convolution_backward: _convolution_backward,
-    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
-    aten._native_multi_head_attention: _attention_layer,
-    aten._transformer_encoder_layer_fwd: _encoder_layer,
-    # MPS has kernels of its own for these, where other devices use mm.
-    aten.linear: lambda x, weight, *_, **__: 2 * x.numel() * weight.shape[0],
-    aten.linear_backward: lambda x, grad, weight, wanted, **_: (
-        2 * x.numel() * weight.shape[0] * sum(wanted[:2])
-    ),
-    aten._grouped_mm: lambda a, b, *_, **__: (
-        2 * math.prod(a.shape[-b.ndim :] if a.ndim == 3 else a.shape) * b.shape[-1]
-    ),
-    aten.mv: lambda matrix, *_, **__: 2 * matrix.numel(),
-    aten.addmv: lambda bias, matrix, *_, **__: 2 * matrix.numel(),
-}
-if torch.backends.mkldnn.is_available():
-    FORMULAS[torch.ops.mkldnn._linear_pointwise] = FORMULAS[aten.linear]
-# Kernels with these words in their names hold matrix products. Without a formula for one, a
-# total would be too low, so there is none.
-PRODUCTS = {
-    "conv",
-    "convolution",
-    "attention",
-    "rnn",
-    "lstm",
-    "linear",
-    "trilinear",
-    "mm",
-    "addmm",
-    "addbmm",
-}
+SOFTMAXES = aten._softmax, aten._safe_softmax
 GATHERERS = {"embedding", "index_select", "gather", "index"}  # They read only what they return.
 OVERWRITERS = {"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "_foreach_zero_"}
 GENERATES = "its tokens are all that its forward passes read, prompts included, and not new ones"
@@ -122,8 +52,16 @@ def _is_transfer(packet: Any, args: Any, out: Any) -> bool:
     return packet is aten.lift_fresh or (isinstance(source, torch.Tensor) and source.is_cpu)
 
 
+def _by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if hasattr(func, "_schema"):
+        names = [each.name for each in func._schema.arguments]
+    else:
+        names = list(inspect.signature(func).parameters)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
 class Census(TorchDispatchMode):
-    supports_higher_order_operators = True
+    supports_higher_order_operators = reads_masks = True
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -133,7 +71,7 @@ class Census(TorchDispatchMode):
         self.updating = 0  # how many optimizers' steps are open
         self.tokens, self.differentiates = Tokens(), False
         self.convolution_flops = 0
-        self.convolves = False
+        self.convolves = self.masked_in_full = False
         self.collectives = 0
         self.uncounted: set[str] = set()
         self.dtypes: Counter[str] = Counter()  # operations by floating-point dtype
@@ -143,12 +81,9 @@ class Census(TorchDispatchMode):
         self.updating += change
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        packet = getattr(func, "overloadpacket", None)
-        if packet is None:  # a higher-order operator, whose inside is not seen
-            self.uncounted.add(func.__name__)
-            return func(*args, **kwargs)
-        if packet not in FORMULAS and torch.is_inference_mode_enabled():
+        kwargs, packet = kwargs or {}, getattr(func, "overloadpacket", func)
+        is_plain = packet is not func  # and no higher-order operator, whose inside is not seen
+        if is_plain and packet not in FORMULAS and torch.is_inference_mode_enabled():
             with self:  # In this mode, composite operators such as conv2d arrive whole.
                 parts = func.decompose(*args, **kwargs)
             if parts is not NotImplemented:
@@ -156,32 +91,45 @@ class Census(TorchDispatchMode):
         out = func(*args, **kwargs)
         self.collectives += "c10d" in func.namespace
         if func.namespace != "profiler":
-            self._count(packet, args, kwargs, out)
-            if not func.is_view:
+            self._count(func, args, kwargs, out)
+            if is_plain and not func.is_view:
                 self._count_traffic(func, args, kwargs, out)
         return out
 
-    def _count(self, packet: Any, args: Any, kwargs: Any, out: Any) -> None:
-        tensors = tensors_in((args, *kwargs.values(), out))
+    def _count(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        packet = getattr(func, "overloadpacket", func)
+        name, tensors = packet.__name__, tensors_in((args, *kwargs.values(), out))
         dtypes = [str(t.dtype).removeprefix("torch.") for t in tensors if t.is_floating_point()]
         self.ops += 1
         self.transfers += _is_transfer(packet, args, out)
-        self.convolves |= any(word in packet.__name__ for word in ("convolution", "cudnn_rnn"))
+        self.convolves |= any(word in name for word in ("convolution", "cudnn_rnn"))
         self.dtypes.update(set(dtypes))
         self.devices.update({devices.name_of(t.device) for t in tensors})
         dense = all(t.layout == torch.strided and not t.is_nested for t in tensors)
         self.differentiates |= torch._C._current_autograd_node() is not None
         if packet in FORMULAS and dense and dtypes:
-            self.flops[dtypes[0]] += (flops := FORMULAS[packet](*args, **kwargs, out_val=out))
-            self.convolution_flops += flops * ("convolution" in packet.__name__)
+            flops = FORMULAS[packet](*args, **kwargs, out_val=out)
+            given = _by_name(func, args, kwargs) if "attention" in name or "attn" in name else {}
+            window = windows.of_attention(given) if self.reads_masks else windows.Window()
+            self.flops[dtypes[0]] += round(flops * window.share) if window.skips else flops
+            self.convolution_flops += flops * ("convolution" in name)
             self.tokens.products += 1
             if not self._outside_the_model():
-                self.model_flops += round(flops * _useful_share(packet.__name__, args))
-        elif packet in FORMULAS or PRODUCTS.intersection(packet.__name__.split("_")):
-            self.uncounted.add(packet.__name__)
+                useful = window.share * formulas.without_recomputing(name, given)
+                self.model_flops += round(flops * useful)
+                self.masked_in_full |= not window.is_all
+        elif packet in FORMULAS or not formulas.has_no_products(func):
+            self.uncounted.add(name if func.namespace == "aten" else f"{func.namespace}::{name}")
             self.tokens.products += 1
         elif packet is aten.embedding and args[1].ndim == 2 and not self._outside_the_model():
             self.tokens.look_up(args[0], args[1])
+        elif packet in SOFTMAXES and self.tokens.starts and self.reads_masks:
+            self.masked_in_full = self.masked_in_full or windows.hides_keys(args[0])
+
+    def launched(self, kernel: Any) -> None:
+        """Note a Triton kernel. Inside an operator this mode is off, and the operator counts."""
+        if self in _get_current_dispatch_mode_stack() and formulas.multiplies(kernel):
+            self.uncounted.add(kernel.fn.__name__)
 
     def _outside_the_model(self) -> bool:
         """Whether a checkpoint is computing activations again, or an optimizer is at work."""
@@ -194,7 +142,7 @@ class Census(TorchDispatchMode):
     def _count_traffic(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
         """Count each input as read once and each output as written once, ignoring caches."""
         name, schema = func.overloadpacket.__name__, func._schema
-        given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+        given = _by_name(func, args, kwargs)
         for argument in schema.arguments:
             written = argument.alias_info is not None and argument.alias_info.is_write
             # Fused optimizers declare that they write gradients, but do so only to unscale them.
@@ -217,6 +165,19 @@ def _in_turn(_: Any, replicas: Any, inputs: Any, keywords: Any) -> list[Any]:
     return [r(*x, **k) for r, x, k in zip(replicas, inputs, keywords, strict=True)]
 
 
+def _noting_kernels(census: Census) -> AbstractContextManager[Any]:
+    """A Triton kernel that the step launches itself is no operator, and so is not dispatched."""
+    if not (jit := sys.modules.get("triton.runtime.jit")):
+        return nullcontext()
+    plain = jit.JITFunction.run
+
+    def run(kernel: Any, *args: Any, **options: Any) -> Any:
+        census.launched(kernel)
+        return plain(kernel, *args, **options)
+
+    return patch.object(jit.JITFunction, "run", run)
+
+
 def take(step: Step, kind: Callable[[], Census] = Census) -> dict[str, Any]:
     """Run `step` once more, and return its counts as fields of a record."""
     with (
@@ -224,6 +185,7 @@ def take(step: Step, kind: Callable[[], Census] = Census) -> dict[str, Any]:
         patch.object(torch.nn.DataParallel, "parallel_apply", _in_turn),
         torch.autograd.set_multithreading_enabled(False),  # Each GPU's thread would count at once.
         kind() as census,
+        _noting_kernels(census),
         register_optimizer_step_pre_hook(lambda *_: census.enter_update(1)),
         register_optimizer_step_post_hook(lambda *_: census.enter_update(-1)),
     ):
@@ -233,7 +195,8 @@ def take(step: Step, kind: Callable[[], Census] = Census) -> dict[str, Any]:
     passes = census.tokens.passes(census.differentiates)
     generates = len(set(passes)) > 1 and not census.differentiates
     return {
-        "notes": [GENERATES] * generates,
+        "notes": [GENERATES] * generates
+        + [windows.IN_FULL] * (census.masked_in_full and bool(passes)),
         "ops": census.ops,
         "bytes": census.bytes,
         "allocations": census.allocations,

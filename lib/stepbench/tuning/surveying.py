@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from stepbench import host, inputs, masking
 from stepbench.checking.inventory import Inventory
 from stepbench.jobs import built
+from stepbench.processes import importing
 from stepbench.profiling import recorder
-from stepbench.scripts import imports
 from stepbench.timing import devices
 from stepbench.timing.clock import Clock, Sample, Step
 from stepbench.tuning import changes, outside
@@ -79,7 +79,7 @@ def _note_constructors() -> tuple[dict[int, Site | None], list[DataLoader[Any]]]
     kinds: tuple[Any, ...] = nn.Module, Optimizer, DataLoader
     for kind in kinds:
         kind.__init__ = noting(kind.__init__)
-    imports.after("transformers.training_args", note_arguments)
+    importing.after("transformers.training_args", note_arguments)
     return made, loaders
 
 

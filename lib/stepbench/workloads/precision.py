@@ -8,7 +8,7 @@ import torch
 
 from stepbench import names
 from stepbench.errors import Unsupported
-from stepbench.timing import devices
+from stepbench.timing import devices, flags
 
 
 def select(device: str) -> torch.device:
@@ -16,6 +16,7 @@ def select(device: str) -> torch.device:
 
     With several workers, each gets the GPU after the previous worker's.
     """
+    torch.set_grad_enabled(True)  # Our workloads have a mode, which the caller's must not change.
     if device == "auto":
         device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     target = torch.device(device)
@@ -50,8 +51,7 @@ class Precision:
         if obstacle := devices.why_unsupported(self.name, device):
             raise Unsupported(obstacle)
         if sets_tf32:  # torch's default has it on for convolutions, which is not fp32.
-            torch.backends.cuda.matmul.allow_tf32 = self.name == "tf32"
-            torch.backends.cudnn.allow_tf32 = self.name == "tf32"
+            flags.set_tf32(self.name == "tf32")
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.compute) if self.mixed else nullcontext()

@@ -23,6 +23,9 @@ HEAD = 64  # the width of one attention head
 FEW_ROWS = 8  # in a product that memory bounds
 MAX_CONTEXT, MAX_BATCH = 2**17, 2**16
 
+# Each layer's keys and values. Were they one tensor, torch.compile would copy it in every layer.
+Cache = list[Tensor]
+
 
 class Size(NamedTuple):
     layers: int
@@ -141,7 +144,7 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(size.width, attend) for _ in range(size.layers))
         self.norm = nn.LayerNorm(size.width)
 
-    def hidden(self, ids: Tensor, cache: Tensor | None = None, start: int = 0) -> Tensor:
+    def hidden(self, ids: Tensor, cache: Cache | None = None, start: int = 0) -> Tensor:
         x = self.tokens(ids) + self.positions.weight[start : start + ids.shape[1]]
         for layer, block in enumerate(self.blocks):
             if self.checkpoint and cache is None:
@@ -163,13 +166,13 @@ class GPT(nn.Module):
         scores = self.scores(self.hidden(ids))
         return functional.cross_entropy(scores.flatten(0, 1), targets.flatten())
 
-    def new_cache(self, batch: int) -> Tensor:
+    def new_cache(self, batch: int) -> Cache:
         context, width = self.positions.weight.shape
-        shape = len(self.blocks), 2, batch, width // HEAD, context, HEAD
-        return self.positions.weight.new_full(shape, 0.01)
+        shape = 2, batch, width // HEAD, context, HEAD
+        return [self.positions.weight.new_full(shape, 0.01) for _ in self.blocks]
 
     @torch.no_grad()
-    def next_scores(self, ids: Tensor, cache: Tensor, start: int = 0) -> Tensor:
+    def next_scores(self, ids: Tensor, cache: Cache, start: int = 0) -> Tensor:
         """Add a prompt, or one token at `start`, to the cache. Return the next token's scores."""
         if start and ids.shape[1] > 1:
             raise InputError("after the prompt, give one token at a time")

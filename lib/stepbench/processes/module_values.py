@@ -1,0 +1,191 @@
+"""Giving a worker the values that the caller's modules hold, where a fresh import has others.
+
+This covers the user's modules that a workload may import, and the tables of our own workloads.
+"""
+
+import os
+import pickle
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+from stepbench import inputs, masking
+from stepbench.errors import InputError
+from stepbench.processes import importing
+from stepbench.processes.digests import Definition, Digest
+
+OURS = "stepbench.workloads."
+IMPORTS = re.compile(rb"^.*import.*$", re.MULTILINE)
+DEFINITIONS = re.compile(rb"^\s*def (\w+)", re.MULTILINE)
+UNSENDABLE = (
+    "{} is not what a fresh import gives it, and cannot be sent to the process that measures; "
+    "set it in the module's file, or inside the function that builds the step"
+)
+EDITED = "{} is not what its file now says; reload the module, as with importlib.reload"
+
+Place = tuple[str, ...]  # a module's name, and the attributes that lead from it to a value
+
+_first_seen: dict[str, tuple[object, bytes]] = {}  # each module's spec and source
+
+
+class Group(NamedTuple):
+    """Values that share objects, as a model and its optimizer do, and so travel together."""
+
+    digests: dict[Place, str]
+    pickled: bytes | None
+    refusal: str
+
+
+class _Value(Digest):
+    """`held` has the objects in it that could change."""
+
+    def _take(self, root: Any) -> None:
+        super()._take(root)
+        fixed = Definition | ModuleType | Enum
+        self.held = {key: it for key, (_, it) in self._seen.items() if not isinstance(it, fixed)}
+
+    def _definition(self, thing: Definition) -> Iterator[Any]:
+        yield from super()._definition(thing)
+        if isinstance(thing, FunctionType):  # A wrapper takes the name of what it wraps.
+            yield thing.__code__.co_qualname
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        return iter(()) if value is os.environ or value is sys.modules else super()._parts(value)
+
+
+def _source(module: ModuleType) -> bytes:
+    try:
+        return Path(str(module.__file__)).read_bytes()
+    except OSError:
+        return b""
+
+
+def _inside(owner: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """Yield the values of a module or a class, with those of the classes and functions in it."""
+    for name, value in list(vars(owner).items()):
+        if name.startswith(("__", "_abc_")) and not isinstance(value, FunctionType):
+            continue
+        yield (at := (*place, name)), value
+        if issubclass(type(value), type | FunctionType) and value.__module__ == place[0]:
+            if isinstance(value, type) and value.__qualname__ == ".".join(at[1:]):
+                yield from _inside(value, at)
+            elif isinstance(value, FunctionType):
+                for defaults in ("__defaults__", "__kwdefaults__"):
+                    yield (*at, defaults), getattr(value, defaults)
+
+
+def values_of(module: ModuleType) -> dict[Place, Any]:
+    found = _inside(module, (module.__name__,))
+    if module.__name__.startswith(OURS):
+        return {place: value for place, value in found if place[1].isupper()}
+    return dict(found)
+
+
+def _reachable(payload: bytes) -> dict[ModuleType, bytes]:
+    """Return our workloads, and the user's packages that the payload names or that those import."""
+    loaded = {n: m for n, m in list(sys.modules.items()) if type(m) is ModuleType}
+    files = {m: vars(m).get("__file__") for n, m in loaded.items() if n == m.__name__ != "__main__"}
+    left = {m for m, file in files.items() if isinstance(file, str) and inputs.is_users(file)}
+    found, texts = {m: b"" for m in files if m.__name__.startswith(OURS)}, [payload]
+    while texts:
+        text = texts.pop()
+        for module in [m for m in left if m.__name__.partition(".")[0].encode() in text]:
+            left.remove(module)
+            found[module] = _source(module)
+            texts.append(b" ".join(IMPORTS.findall(found[module])))
+    return found
+
+
+def _is_edited(module: ModuleType, source: bytes) -> bool:
+    """Reloading a module gives it a new spec."""
+    spec, first = _first_seen.get(module.__name__, (None, b""))
+    if spec is not module.__spec__ or spec is None:
+        _first_seen[module.__name__] = module.__spec__, (first := source)
+    return first != source
+
+
+def gather(payload: bytes, dumps: Callable[[Any], bytes]) -> list[Group]:
+    """In the caller, pickle the values that the workload in `payload` may use."""
+    sources = _reachable(payload)
+    edited = {module.__name__ for module, text in sources.items() if _is_edited(module, text)}
+    values = {place: value for module in sources for place, value in values_of(module).items()}
+    # What a decorator has made of a function, such as a Triton kernel, is code with caches.
+    defined = {name.decode() for text in sources.values() for name in DEFINITIONS.findall(text)}
+    groups: list[tuple[dict[int, Any], dict[Place, str]]] = []
+    for place, value in values.items():
+        if place[-1] in defined and callable(value) and not isinstance(value, Definition | partial):
+            continue
+        held, digests = (own := _Value(value)).held, {place: own.digest}
+        for other in [group for group in groups if not held.keys().isdisjoint(group[0])]:
+            groups.remove(other)
+            held, digests = held | other[0], digests | other[1]
+        groups.append((held, digests))
+    found = []
+    for _, digests in groups:
+        pickled, stale = None, any(place[0] in edited for place in digests)
+        with suppress(Exception):  # Only a value that differs and is used has to be sent.
+            pickled = None if stale else dumps({place: values[place] for place in digests})
+        found.append(Group(digests, pickled, EDITED if stale else UNSENDABLE))
+    return found
+
+
+class _Refused:
+    """Stands for a value that could not be sent. Using it is an error."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(self._reason)
+
+    __getattr__ = __call__ = __getitem__ = __iter__ = __len__ = __enter__ = __index__ = _refuse
+    __float__ = __str__ = __eq__ = __add__ = __mul__ = __radd__ = __rmul__ = _refuse
+
+
+def _put(place: Place, value: Any) -> None:
+    owner: Any = sys.modules[place[0]]
+    with suppress(AttributeError, TypeError):  # An enumeration's members cannot be set.
+        for name in place[1:-1]:
+            owner = getattr(owner, name)
+        setattr(owner, place[-1], value)
+
+
+def adopt(groups: list[Group]) -> None:
+    """In a worker, give each module the caller's values as soon as it has been imported."""
+    done, loaded = set[str](), dict[int, dict[Place, Any]]()
+
+    def change(module: ModuleType) -> None:
+        done.add(module.__name__)
+        own = values_of(module)
+        masking.remember({place[-1]: it for place, it in own.items() if type(it) is str})
+        for group in groups:
+            places = (place for place in group.digests if place[0] == module.__name__)
+            same = (p in own and _Value(own[p]).digest == group.digests[p] for p in places)
+            if id(group) not in loaded and not all(same):
+                loaded[id(group)] = _unpickled(group, own)
+            for place, value in loaded.get(id(group), {}).items():
+                if place[0] in done:
+                    _put(place, value)
+
+    for name in dict.fromkeys(place[0] for group in groups for place in group.digests):
+        importing.after(name, change)
+
+
+def _unpickled(group: Group, own: dict[Place, Any]) -> dict[Place, Any]:
+    values = {}
+    with suppress(Exception):
+        values = pickle.loads(group.pickled or b"")
+    masking.remember({place[-1]: it for place, it in values.items() if type(it) is str})
+    for place, digest in group.digests.items():
+        value = values.get(place)
+        # A function that bears another's name is pickled as that name.
+        mistaken = isinstance(value, FunctionType) and value is own.get(place)
+        if place not in values or (mistaken and _Value(value).digest != digest):
+            values[place] = _Refused(group.refusal.format(".".join(place)))
+    return values
