@@ -130,6 +130,19 @@ def test_an_edited_file_gives_new_code_but_no_value_that_the_caller_lacks(work, 
     assert in_worker(work.read, expression="settings.N") == 2
 
 
+def test_a_package_that_pip_has_put_beside_the_users_is_imported_afresh(work, tmp_path):
+    (record := tmp_path / "it-1.dist-info" / "RECORD").parent.mkdir()
+    record.write_text(f"{work.settings.__name__}.py,sha256=0,1")
+    work.settings.N = 2
+    assert in_worker(work.read, expression="settings.N") == 1
+
+
+def test_values_in_a_circle_of_sets_are_sent(work):
+    work.settings.ring = (one := work.Config(), other := work.Config())
+    one.peers, other.peers = {other}, {one}
+    assert in_worker(work.read, expression="settings.ring[1].peers == {settings.ring[0]}")
+
+
 def test_a_credential_that_was_sent_is_masked(work):
     work.settings.TOKEN = "Zq81hhYw03kLmm"
     with pytest.raises(sb.MeasurementError, match=r"\*\*\*") as caught:

@@ -76,7 +76,7 @@ class Digest:
         elif type(value) is dict:
             yield from value.items()
         elif type(value) in (set, frozenset):
-            yield from sorted(value, key=lambda member: Digest(member).digest)
+            yield from sorted(value, key=lambda member: _Member(member).digest)
         elif isinstance(value, ModuleType):
             self._add(value.__name__)
         elif isinstance(value, CodeType):
@@ -125,6 +125,13 @@ class Digest:
             flat = dense.resolve_conj().contiguous().view(-1)
             flat = flat.as_strided(flat.shape, (1,))  # One element may have any stride.
             self._hash.update(flat.view(torch.uint8).numpy())
+
+
+class _Member(Digest):
+    """Orders a set's members. It stays out of their own sets, which may lead back to the first."""
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        return iter([len(value)]) if type(value) is set else super()._parts(value)
 
 
 def closure(function: FunctionType) -> dict[str, Any]:

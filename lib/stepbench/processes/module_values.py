@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
@@ -87,11 +87,26 @@ def values_of(module: ModuleType) -> dict[Place, Any]:
     return dict(found)
 
 
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """Return the packages that pip has put into a folder, as it does with --target."""
+    lines = (record.read_text().splitlines() for record in folder.glob("*.dist-info/RECORD"))
+    return {re.split(r"[/.,]", line)[0] for some in lines for line in some}
+
+
+@cache
+def _is_own(name: str, file: str) -> bool:
+    if not inputs.is_users(file):
+        return False
+    folders = Path(file).parents[name.count(".") + (Path(file).stem == "__init__") :]
+    return not folders or name.partition(".")[0] not in _installed_in(folders[0])
+
+
 def _reachable(payload: bytes) -> dict[ModuleType, bytes]:
     """Return our workloads, and the user's packages that the payload names or that those import."""
     loaded = {n: m for n, m in list(sys.modules.items()) if type(m) is ModuleType}
     files = {m: vars(m).get("__file__") for n, m in loaded.items() if n == m.__name__ != "__main__"}
-    left = {m for m, file in files.items() if isinstance(file, str) and inputs.is_users(file)}
+    left = {m for m, file in files.items() if isinstance(file, str) and _is_own(m.__name__, file)}
     found, texts = {m: b"" for m in files if m.__name__.startswith(OURS)}, [payload]
     while texts:
         text = texts.pop()
