@@ -254,4 +254,4 @@ def test_the_callers_matmul_precision_sets_the_rate_and_its_ceiling(precision, f
 
     result = sb.measure(build, 0.2)
     assert result.details["tf32"] == (fast and torch.cuda.get_device_capability() >= (8, 0))
-    assert 0.3 < result.flops / result.median / result.details["matmul_flops_per_s"] < 2
+    assert 0.3 < result.flops / min(result.samples) / result.details["matmul_flops_per_s"] < 2

@@ -16,7 +16,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stepbench as sb
+from stepbench.jobs import remote
+from stepbench.processes.packing import pack
+from stepbench.processes.worker import Worker
 from stepbench.profiling import findings, layers, running, timeline
+from stepbench.timing import profiling
+from stepbench.workloads import cnn
 
 BATCH, WIDTH = 512, 256
 LINEAR_FLOPS, ACTIVATION, WEIGHT = 2 * BATCH * WIDTH**2, 4 * BATCH * WIDTH, 4 * WIDTH * (WIDTH + 1)
@@ -236,3 +241,14 @@ def test_advice_covers_the_large_phases_that_no_finding_is_about():
     waits = {"kind": "data", "seconds": 0.3, "place": "", "detail": "workers"}
     found = sb.Profile(1.0, "cpu", None, "", [], causes=[waits]).findings
     assert findings.advice(case, found) == [*found, model, other]
+
+
+@pytest.mark.slow
+def test_a_profile_that_a_study_computes_keeps_its_phases():
+    """The study times the profiling as a step, with marks of its own."""
+    computed = profiling.of(cnn.build, model="squeezenet1_1", batch=2, size=64, device="cpu")
+    with Worker() as worker:
+        found = worker.call(remote.case.follow, pack(lambda: computed, {}), 1, True, timeout=60)
+    (step,) = found["steps"]
+    assert list(step["phases"]) == ["other"]
+    assert sb.Profile(**step["values"]).layers.backward_s.sum() > 0

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from threading import get_ident
 from typing import Any
 
@@ -12,7 +12,7 @@ OTHER = "other"
 Mark = tuple[str | None, Any]
 
 _marks: list[Mark] = []
-_read: Callable[[], Any]
+_read: Any = None  # reads the clock for a mark
 _thread: int | None = None  # the one whose marks are recorded
 _timed_thread: int | None = None  # the one whose steps are timed without marks
 entered: set[str] = set()  # the phases of those steps
@@ -69,25 +69,25 @@ class phase:
 
 
 @contextmanager
-def recording(read: Callable[[], Any]) -> Iterator[list[Mark]]:
-    """Collect the marks that `phase` makes on this thread, each with a value of `read()`."""
-    global _marks, _read, _thread
-    _marks, _read, _thread = [], read, get_ident()
+def _noting(read: Any, thread: int | None, timed_thread: int | None) -> Iterator[list[Mark]]:
+    """A step that is being timed may itself time steps. Only the innermost timing gets marks."""
+    global _marks, _read, _thread, _timed_thread
+    outer = _marks, _read, _thread, _timed_thread
+    _marks, _read, _thread, _timed_thread = [], read, thread, timed_thread
     try:
         yield _marks
     finally:
-        _thread = None
+        _marks, _read, _thread, _timed_thread = outer
 
 
-@contextmanager
-def left_out() -> Iterator[list[Mark]]:
+def recording(read: Callable[[], Any]) -> AbstractContextManager[list[Mark]]:
+    """Collect the marks that `phase` makes on this thread, each with a value of `read()`."""
+    return _noting(read, get_ident(), None)
+
+
+def left_out() -> AbstractContextManager[list[Mark]]:
     """Collect no marks and read no clock for them. Only their names are noted, in `entered`."""
-    global _timed_thread
-    _timed_thread = get_ident()
-    try:
-        yield []
-    finally:
-        _timed_thread = None
+    return _noting(None, None, get_ident())
 
 
 def split(
