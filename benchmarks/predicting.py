@@ -5,16 +5,18 @@ The method was chosen on half of the families. Only the other half is scored her
 
 import os
 import re
+import sys
 import zlib
 from collections.abc import Iterator
 from functools import cache
+from importlib import import_module
 from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 
 import stepbench as sb
-from common import Result, Verdict, elapsed, external
+from common import ROOT, Result, Verdict, elapsed, external, install
 from stepbench.prediction import calibration, forecast, measured
 from stepbench.prediction.predicting import work_of
 from stepbench.results import community
@@ -94,6 +96,36 @@ def memory() -> Iterator[Result]:
         yield Result(what, "within 10%", words, abs(ours / theirs - 1) < 0.1)
 
 
+def rented_cards() -> Iterator[Result]:
+    """A case's interval comes from the errors of the other families, as its time does."""
+    if not external("calibration", "milabench").is_dir():
+        yield ABSENT
+        return
+    install("timm", "transformers")
+    sys.path.insert(0, str(ROOT / "data" / "prediction"))
+    rented = import_module("rented")
+    cases = rented.held_out(
+        rented.counted(rented.measurements(external("calibration", "milabench")))
+    )
+    for _, part in cases.groupby(["card", "mode"]):
+        factors = {f: calibration.factor_of(part.ratio[part.family != f]) for f in set(part.family)}
+        cases.loc[part.index, "inside"] = abs(np.log(part.ratio)) <= np.log(
+            part.family.map(factors)
+        )
+    needed = cases.peak * forecast.SPARE + forecast.RESERVED_BYTES
+    cases = cases.assign(error=abs(cases.ratio - 1), off=abs(needed / cases.used_bytes - 1))
+    theirs = cases[cases.data == rented.MILABENCH]
+    parts = {"all four cards": theirs, **dict(list(theirs.groupby("card")))}
+    for name, part in (parts | {"our own H100 times": cases.drop(theirs.index)}).items():
+        error, inside, off = part.error.median(), part.inside.mean(), part.off.median()
+        yield Result(
+            f"{name}: median error", "under 20%", f"{error:.1%}; {_size(part)}", error < 0.2
+        )
+        yield Result(f"{name}: in the interval", "at least 85%", f"{inside:.1%}", inside >= 0.85)
+        words = f"{off:.1%}; {(part.off.dropna() < 0.15).mean():.0%} are within 15%"
+        yield Result(f"{name}: median error of the memory", "under 15%", words, off < 0.15)
+
+
 def speed() -> Iterator[Result]:
     build = sb.workload("convnext_large", batch=256)
     seconds = elapsed(lambda: sb.predict(build))
@@ -102,4 +134,9 @@ def speed() -> Iterator[Result]:
     )
 
 
-BENCHMARKS = {"predict-time": speed, "predict-memory": memory, "predict-errors": errors}
+BENCHMARKS = {
+    "predict-time": speed,
+    "predict-memory": memory,
+    "predict-errors": errors,
+    "predict-rented": rented_cards,
+}

@@ -183,7 +183,7 @@ def test_a_frozen_layer_stays_frozen():
 
 def test_a_wait_that_the_median_hides_is_told():
     case = {"samples": [0.01, 0.01, 0.01, 0.17] * 10, "mean_phases": {"data": 0.04, "other": 0.01}}
-    assert "80% of the mean" in cautions(case, (0.01, 0.01))[-1]
+    assert "data comes in bursts" in cautions(case, (0.01, 0.01))[-1]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 from bisect import bisect
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from pytest import approx
 from torch import nn
 
 import stepbench as sb
+from followed import write
 from stepbench.cli import main
 from stepbench.prediction import (
     batches,
@@ -217,6 +219,7 @@ def test_the_table_is_marked_ordered_and_priced(resnet):
     assert card.high_s / card.step_s >= forecast.extrapolation_factor() - 1e-9
     assert "32 bits" in cards.attrs["declined"]["GeForce RTX 4090"]
     near = forecast.forecast(resnet, calibration.shipped(), {})
+    near = near[~near.basis.str.contains("milabench")]  # Its steps are far longer.
     assert set(near.unlike) == {"", "measured at batch 4"}
 
 
@@ -228,7 +231,11 @@ def test_each_difference_from_the_data_is_named(resnet):
     attention = {Operation("attention", False, 10**12, 10**9): 1}
     assert unlike("A100-SXM4-40GB", tf32=False) == "measured with TF32 on"
     assert unlike("Tesla T4", tf32=False) == ""
-    assert unlike("Tesla T4", dtype="bfloat16") == "no bf16 hardware"
+    for card in ("Tesla T4", "Radeon RX 5700"):
+        assert unlike(card, dtype="bfloat16") == "no bf16 hardware"
+    assert "bf16" not in unlike("Radeon RX 7800 XT", dtype="bfloat16")
+    few = {operation: times / 100 for operation, times in resnet.operations.items()}
+    assert unlike("Tesla T4", tf32=False, operations=few).startswith("the measured steps took")
     assert unlike("Tesla T4", tokens=9) == "no language model measured"
     assert unlike("Tesla T4", compiled=True) == "measured without torch.compile"
     assert unlike("Tesla T4", channels_last=True) == "measured without channels_last"
@@ -319,9 +326,13 @@ def test_the_command(capsys):
     argv = ["predict", "resnet18", "--mode=infer", "--batch=512", "--precision=amp-fp16"]
     assert main([*argv, "--price", "rtx 4090=0.4"]) == 0
     said = capsys.readouterr().out
-    assert "nothing was measured" in said and "timm (torch 2.9.1" in said and "cost of" in said
+    assert (
+        said.startswith("Predicted, and not measured: inference of resnet18")
+        and "timm (torch 2.9.1" in said
+        and "cost of" in said
+    )
     assert main([*argv, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["predicted"][0]["device_name"] == "GeForce RTX 5090"
+    assert json.loads(capsys.readouterr().out)["predicted"][0]["device_name"] == "H100 SXM 80GB"
     assert main([*argv, "--price=4090"]) == 2
     assert main([*argv, "--price=4090=1", "--price=4090=2"]) == 2
 
@@ -522,7 +533,7 @@ def test_a_largest_batch_that_was_not_checked_has_a_caution():
     assert "no `batch` parameter" in said(fixed)
     assert "does not change its samples" in said(lambda batch: fixed(), batch=8)
     assert "no batch over 1,048,576" in said(mlp, batch=8)
-    assert "largest batch" not in said(mlp, batch=8, width=4096)
+    assert "largest batch" not in said(mlp, batch=8, width=16384)
 
 
 def test_each_cards_shares_are_of_its_own_step():
@@ -558,3 +569,100 @@ def test_a_narrower_name_has_its_own_price_in_either_order():
         cards = sb.predict(build, prices=dict(order)).set_index("device_name")
         hourly = cards.cost_per_million * cards.throughput * 3600 / 1e6
         assert list(hourly[["Tesla V100-SXM2-32GB", "Tesla V100-SXM2-16GB"]]) == approx([3, 2])
+
+
+def tiny_language_model():
+    return nn.Sequential(nn.Embedding(4096, 4096), nn.Linear(4096, 4096, bias=False))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "words", "copies"),
+    [(None, "AdamW (assumed)", 5), ("momentum", "momentum SGD", 3), ("SGD", "SGD", 2)],
+)
+def test_a_language_model_has_adamw_unless_another_is_named(optimizer, words, copies):
+    build = sb.workload(tiny_language_model, batch=1, input=[2], optimizer=optimizer)
+    work = work_of(build, {})
+    assert work.words == (
+        f"training of Sequential (33.6 million weights) in float32, on an input of 1x2, "
+        f"with {words}"
+    )
+    # The weights, their gradients and the state; AdamW also has a temporary of their size.
+    assert work.peak_memory == approx(copies * 4 * 2 * 4096**2, rel=0.01)
+
+
+def test_the_input_of_a_users_model_is_never_guessed(tmp_path):
+    (tmp_path / "net.py").write_text("from torch import nn\ndef build(): return nn.Conv2d(3, 8, 1)")
+    name = f"{tmp_path}/net.py:build"
+    for build, params in ((sb.workload(name), {}), (cnn.build, {"model": name})):
+        with pytest.raises(sb.InputError, match=r"net\.py:build depend on its input"):
+            sb.predict(build, params=params)
+    assert "12x3x8x8, with" in work_of(sb.workload(name, size=8), {}).words
+    assert "12x3x224x224 (assumed)" in work_of(sb.workload("squeezenet1_1"), {}).words
+
+
+ON_A_CARD = """
+import sys, torch
+model = torch.nn.Linear(2**15, 2**15, bias=False).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+class Rows(list):
+    def __getitem__(self, index): return torch.from_numpy(torch.ones(2**15).exp().numpy())
+for x in torch.utils.data.DataLoader(Rows(range(999)), 4, num_workers=2, pin_memory=True):
+    optimizer.zero_grad()
+    with torch.autocast("cuda"):
+        loss = model(x.to("cuda", non_blocking=True)).abs().sum()
+    loss.backward()
+    optimizer.step()
+    print(loss.item())
+"""
+
+
+@pytest.mark.slow
+def test_a_script_is_followed_with_its_own_model_and_optimizer_and_needs_no_gpu(tmp_path):
+    work = work_of(write(tmp_path, ON_A_CARD), {})
+    assert work.words.endswith("in float16, on an input of 4x32768, with Adam")
+    assert (flops(work), work.items, work.real) == (2 * 2 * 4 * 2**30, 4, False)
+    assert work.peak_memory == approx(5 * 4 * GIB, rel=0.001)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["lightning", "accelerate"])
+def test_a_frameworks_fp16_stays_fp16(framework, tmp_path):
+    pytest.importorskip(framework)
+    loops = {
+        "lightning": """
+class Net(lightning.LightningModule):
+    def training_step(self, x): return self.model(x).sum()
+    def configure_optimizers(self): return optimizer
+(net := Net()).model = model
+lightning.Trainer(accelerator="gpu", precision="16-mixed", max_epochs=9).fit(net, loader)""",
+        "accelerate": """
+model, optimizer = accelerate.Accelerator(mixed_precision="fp16").prepare(model, optimizer)
+for x in loader:
+    model(x).sum().backward()
+    optimizer.step()""",
+    }
+    start = f"""import torch, {framework}
+model, loader = torch.nn.Linear(256, 256), torch.utils.data.DataLoader(torch.ones(999, 256), 8)
+optimizer = torch.optim.SGD(model.parameters())"""
+    assert work_of(write(tmp_path, start + loops[framework]), {}).dtype == "float16"
+
+
+def test_the_fastest_cards_are_all_that_none_is_clearly_faster_than():
+    rows = [("a", 1, 2, False), ("b", 3, 9, True), ("c", 4, 6, True), ("d", 5.9, 20, None)]
+    cards = pd.DataFrame(
+        [*rows, ("e", 7, 8, True)], columns=["device_name", "low_s", "high_s", "fits"]
+    )
+    assert forecast.fastest(cards) == ["b", "c", "d"]
+
+
+@pytest.mark.slow
+def test_the_h100s_rates_give_the_times_that_its_report_measured():
+    """That run is of other code, batches and precisions than the rates were fitted to."""
+    cases = sb.load(Path(__file__).parents[1] / "reports" / "h100").query("precision == 'fp32'")
+    cases = cases[(cases["mode"] == "train") & cases.model.isin(["vgg11", "wide_resnet50_2"])]
+    known = [each for each in calibration.shipped() if each.card.startswith("H100")]
+    for case in cases.itertuples():
+        work = work_of(cnn.build, {"model": case.model})
+        card = forecast.forecast(work, known, {}).iloc[0]
+        assert card.low_s < case.loop_s < card.high_s
+    assert len(cases) == 2

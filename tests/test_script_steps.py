@@ -287,3 +287,28 @@ def test_samples_are_counted_only_if_the_loader_and_the_model_agree(
 ):
     found = follow(write(tmp_path, FED.format(model, parts)), 8)
     assert {step["items"] for step in found["steps"][1:]} == {samples}
+
+
+def test_a_forward_that_is_called_by_its_name_is_the_forward_pass(tmp_path):
+    loop = """
+    class Outer(torch.nn.Sequential):
+        def forward(self, x): return spend(30) or self[0](x)
+    outer = Outer(model)
+    while True:
+        outer.forward(torch.ones(4, 3)).sum().backward()
+        optimizer.step()
+    """
+    wanted = {"forward": 40, "backward": 100, "optimizer": 1000}, 4
+    assert timed(tmp_path, loop)[2:] == [wanted] * 4
+
+
+def test_a_forward_pass_that_is_not_found_is_not_near_zero(tmp_path):
+    loop = """
+    class Loss(torch.nn.Module):
+        def forward(self, x): return spend(1) or x.sum()
+    loss = Loss()
+    while True:
+        loss(spend(50) or torch.ones(4, 3) @ model.weight.T + model.bias).backward()
+        optimizer.step()
+    """
+    assert timed(tmp_path, loop)[-1][0] == {"other": 51, "backward": 100, "optimizer": 1000}

@@ -4,6 +4,7 @@ import gzip
 import json
 
 import pytest
+import torch
 from pytest import approx
 
 import stepbench as sb
@@ -252,6 +253,14 @@ def test_names_stay_text(loop):
     [
         (lambda data: data[: len(data) // 2], "cut off"),
         (lambda data: gzip.compress(data)[:-30], "cut off"),
+        (lambda data: data[: data.rindex(b"]")], "cut off"),
+        (lambda data: data[: data.rindex(b"correlation")], "cut off"),
+        (lambda data: data.replace(b"aten::mm", rb"C:\Users\model.py"), "bare backslash"),
+        (lambda data: data.replace(b"aten::mm", rb"src\utils.py"), "bare backslash"),
+        (lambda data: data[: data.rindex(b"]")] + b",]}", "comma before a closing bracket"),
+        (lambda data: data[:-1] + b",}", "comma before a closing bracket"),
+        (lambda data: data + data, "goes on after the end"),
+        (lambda data: data[:-1] + b', "traceName": }', "not valid JSON"),
         (lambda data: b"", "empty"),
         (lambda data: b"loss,step\n1,2\n", "not JSON"),
         (lambda data: b'{"traceEvents": []}', "no operators or kernels"),
@@ -345,3 +354,47 @@ def test_a_saved_trace_names_a_slow_layer_of_the_users_and_marked_loading(loop):
     found = loop(10, body)
     assert kinds(found) == ["slow", "data"] and found.findings[0].place == "layer Nap_0"
     assert found.data_wait_s == approx(0.002)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "op", "talks"),
+    [
+        ("ncclDevKernel_AllReduce_Sum_f32_RING_LL", None, True),
+        ("void (anonymous namespace)::multimem_all_reduce_kernel<c10::BFloat16, 16>", None, True),
+        ("void vllm::cross_device_reduce_1stage<half, 8>", None, True),
+        ("barrier_kernel", "symm_mem::one_shot", True),
+        ("opaque", "mine::all_to_all", True),
+        ("scatter_gather_all_reduce_like", "aten::index_add", False),
+        ("triton_poi_fused_all_gather_into_tensor_mul_0", None, False),
+        ("void at::native::reduce_kernel<512, 1>", "aten::sum", False),
+    ],
+)
+def test_a_kernel_communicates_by_its_operator_or_else_by_its_name(kernel, op, talks, loop):
+    def step(made, at):
+        made.launch(at, at + 0.01, 2)
+        made.launch(at + 0.1, at + 2.01, 7.9, kernel, op)
+
+    assert loop(10, step).exposed_communication_s == (approx(0.0079) if talks else None)
+
+
+def test_time_that_the_trace_does_not_explain_gets_no_verdict(tmp_path):
+    """The device is still at earlier work, which this slice of a trace lacks."""
+    made = Made()
+    for number in range(20):
+        made.launch(number / 10, 100 + 5 * number, 5)
+    found = sb.profile(made.save(tmp_path / "trace.json"))
+    assert (found.busy_share, found.unexplained_share) == approx((0.5, 0.495), abs=0.001)
+    assert "no verdict" in found.verdict and found.findings == []
+
+
+def test_a_closures_forward_pass_is_not_the_optimizers(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh())
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(64, 256)
+    with torch.profiler.profile() as profiler:
+        for _ in range(4):
+            optimizer.step(lambda: model(x).square().mean().backward())
+    profiler.export_chrome_trace(path := str(tmp_path / "trace.json"))
+    spent = sb.profile(path).spent
+    of_the_update = {row["kernel"] for row in spent if row["phase"] == "optimizer"}
+    assert "aten::addcdiv_" in of_the_update
+    assert not of_the_update & {"aten::linear", "aten::tanh", "aten::mean"}

@@ -1,8 +1,9 @@
 """Rebuild `rates.csv` and `extrapolation.csv` from the results that `make data` has fetched.
 
-    python data/prediction/make.py [further folders of results]
+    python data/prediction/make.py MILABENCH [further folders of results]
 
-It needs timm, and takes about a quarter of an hour.
+MILABENCH is the folder `config/scaling` of github.com/mila-iqia/milabench. This needs timm and
+transformers, and takes about 20 minutes.
 """
 
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import rented
 
 import stepbench as sb
 from stepbench.prediction import calibration, measured, rates
@@ -43,9 +45,9 @@ def extrapolated(cases):
     return pd.DataFrame(rows)
 
 
-def write(table):
-    cases = measured.counted(calibration.one_run_each(measured.usable(table)))
+def write(cases, of_rented):
     fitted = [calibration.calibrate(calibration.held_out(s)) for s in measured.settings(cases)]
+    fitted += rented.calibrations(of_rented)
     fitted = [each for each in fitted if each.factor <= calibration.MAX_FACTOR]
     rows = [vars(each) | dict(zip(rates.TERMS, each.rates, strict=True)) for each in fitted]
     tables = {
@@ -57,4 +59,7 @@ def write(table):
 
 
 if __name__ == "__main__":
-    write(pd.concat([community.load(), *map(sb.load, sys.argv[1:])]))
+    milabench, *others = sys.argv[1:]
+    table = measured.usable(pd.concat([community.load(), *map(sb.load, others)]))
+    counted = measured.counted(calibration.one_run_each(table))
+    write(counted, rented.counted(rented.measurements(milabench)))

@@ -11,6 +11,7 @@ import math
 import sys
 import time
 
+import timm
 import torch
 import torchvision
 import transformers as hf
@@ -84,7 +85,9 @@ def _parts(model, batch, size, layout):
             0
         ]
     order = torch.channels_last if layout == "nhwc" else torch.contiguous_format
-    network = torchvision.models.get_model(model).to(memory_format=order)
+    known = model in torchvision.models.list_models()
+    network = (torchvision.models.get_model if known else timm.create_model)(model)
+    network.to(memory_format=order)
     images = torch.randn(batch, 3, size, size).to(memory_format=order)
     labels, loss = torch.randint(1000, (batch,)), torch.nn.functional.cross_entropy
     return network, lambda: loss(network(images), labels) if network.training else network(images)

@@ -13,6 +13,8 @@ from stepbench.cli import arguments
 from stepbench.cli.arguments import DEVICE, INPUT, JSON, MODEL, NewCommand, complain, model, path
 from stepbench.errors import InputError
 
+OPTIMIZER = "adamw, adam, sgd, momentum, ... (default: adamw for tokens, and else momentum)"
+
 
 def _doctor(args: argparse.Namespace) -> int:
     from stepbench.cli import doctor
@@ -52,14 +54,14 @@ def _model_or_trace(value: str) -> str | Path:
 def _script(line: str, args: argparse.Namespace, given: dict[str, Any]) -> Any:
     from stepbench.scripts import from_command_line
 
-    if stray := given.keys() & {"batch", "size", "input", "device", "precision"}:
+    if stray := given.keys() & {"batch", "size", "input", "device", "precision", "optimizer"}:
         raise InputError(f"--{min(stray)} is for a model; put the script's flags in its quotes")
     return from_command_line(line, mode=given.get("mode"), **arguments.permissions(args))
 
 
 def _subject(named: str | Path, args: argparse.Namespace) -> Any:
     """Return a script, a trace's path or a model's workload."""
-    given = _given(args, "precision")
+    given = _given(args, "precision", "optimizer")
     if args.script is not None:
         return _script(str(named), args, given)
     if not isinstance(named, Path):
@@ -108,6 +110,13 @@ def _price(value: str) -> list[tuple[str, float]]:
     raise argparse.ArgumentTypeError(f"{value!r} is no price; write it as in 4090=0.40")
 
 
+def _model_or_script(args: argparse.Namespace) -> Any:
+    if (args.script is None) == (args.model is None):
+        raise InputError('give a model, or a script as in --script "train.py --batch 64"')
+    args.device = args.model and "cpu"  # No card of this machine is looked for.
+    return _subject(args.model or args.script, args)
+
+
 def _predict(args: argparse.Namespace) -> int:
     from stepbench.prediction.predicting import describe
     from stepbench.results import loading
@@ -116,7 +125,9 @@ def _predict(args: argparse.Namespace) -> int:
         raise InputError("--price gives one card different prices; keep one")
     results = loading.quietly(args.results, args.results_batch) if args.results else None
     complain([] if results is None else loading.notes(results))
-    found = sb.predict(sb.workload(**_given(args, "precision")), results, prices=dict(args.price))
+    found = sb.predict(
+        _model_or_script(args), results, prices=dict(args.price), timeout=args.timeout
+    )
     cards = json.loads(found.to_json(orient="records"))
     fields = {"predicted": cards, **found.attrs}
     print(text.as_json(fields) if args.json else masking.text(describe(found)))
@@ -145,7 +156,7 @@ def add(command: NewCommand) -> None:
         "model", nargs="?", type=_model_or_trace, metavar="TRACE|MODEL", help=either
     )
     tune.add_argument("model", nargs="?", type=model, metavar="MODEL", help=MODEL)
-    predict.add_argument("model", type=model, metavar="MODEL", help=MODEL)
+    predict.add_argument("model", nargs="?", type=model, metavar="MODEL", help=MODEL)
     for parser in (profile, tune, predict):
         parser.switch("--json", JSON)
         parser.option("--mode", str, f"{', '.join(names.MODES)} (default: train)")
@@ -157,14 +168,17 @@ def add(command: NewCommand) -> None:
     default = "torch's, fp32 with TF32 convolutions"
     for parser in (profile, predict):
         parser.option("--precision", str, f"{', '.join(names.PRECISIONS)} (default: {default})")
+        parser.option("--optimizer", str, OPTIMIZER)
+        parser.option("--timeout", float, "seconds allowed for one start and run")
 
     profile.option("--trace FILE", str, "write a Chrome trace, for ui.perfetto.dev")
     profile.option('--script "SCRIPT ARGUMENTS"', str, "profile this, and not a model")
     profile.option("--against OLD", str, "another of the same kind: list what has changed since")
-    profile.option("--timeout", float, "seconds allowed for one start and run")
     arguments.add_permissions(profile)
 
-    predict.set_defaults(device="cpu", price=[])
+    predict.set_defaults(price=[])
+    predict.option('--script "SCRIPT ARGUMENTS"', str, "predict this, and not a model")
+    arguments.add_permissions(predict)
     hourly = "an hour's price, such as 4090=0.40; repeat it for more cards"
     predict.values("--price CARD=PRICE", _price, hourly)
     predict.option("--results PATH", path, "calibrate on these results")

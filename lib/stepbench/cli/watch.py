@@ -45,7 +45,13 @@ def _phase_table(found: "sb.Measurement", ranks: list[dict[str, Any]]) -> str:
         rows[-1] += [text.seconds(rank["communication_s"]) for rank in shown]
     header = ["", "mean", "", *(f"rank {rank['rank']}" for rank in shown)] if ranks else []
     table, lines = text.plain_table(rows, header), scripts.line_rows(found.details)
-    return f"{table}\n{text.plain_table(lines)}" if lines else table
+    table = f"{table}\n{text.plain_table(lines)}" if lines else table
+    expected = ["data", "forward"] + ["optimizer"] * found.details["script"]["trains"]
+    if spent.keys() <= {*USUAL_PHASES, "other"} and (
+        lost := [n for n in expected if n not in spent]
+    ):
+        table += f"\nNot found, and so part of other: {text.listed(lost)}. sb.phase can mark it."
+    return table
 
 
 def run(args: argparse.Namespace) -> int:
@@ -54,8 +60,7 @@ def run(args: argparse.Namespace) -> int:
     from stepbench.profiling.findings import advice
     from stepbench.profiling.profile import findings_for
     from stepbench.progress import note
-    from stepbench.results import epochs, scripts
-    from stepbench.results.case_stats import loop_time
+    from stepbench.results import case_stats, epochs, scripts
     from stepbench.results.measurement import token_rows
     from stepbench.scripts import from_command_line
     from stepbench.scripts.guard.policy import can_confine
@@ -73,7 +78,8 @@ def run(args: argparse.Namespace) -> int:
     if rank:
         return 0
     case, findings = found.details, list["Finding"]()
-    cautions = [*found.cautions, SHORT_STEP] if found.loop < SHORT_STEP_S else [*found.cautions]
+    _, low, high = case_stats.loop_time(case) or (0, math.nan, math.nan)
+    cautions = case_stats.cautions(case, (low, high)) + [SHORT_STEP] * (found.loop < SHORT_STEP_S)
     if isinstance(profile, MeasurementError):
         cautions.append(f"there are no findings, since profiling failed ({profile.reason[:160]})")
     else:
@@ -93,14 +99,13 @@ def run(args: argparse.Namespace) -> int:
         print(text.as_json(figures | {"cautions": cautions, "findings": findings, "advice": tips}))
         return 0
 
-    _, low, high = loop_time(case) or (0, math.nan, math.nan)
     reach = "over steps {:,} to {:,}".format(*case["covers"])
     if math.isfinite(low):
         reach += f" (95% interval {text.seconds(low)} to {text.seconds(high)} in this process)"
     print(*epochs.opening(case, found.loop), sep="\n")
     print(f"A step takes {text.seconds(found.loop)} {reach}.\n")
     print(_phase_table(found, ranks), end="\n\n")
-    rate = "not known, since no batches show the samples in a step"
+    rate = "not known, since nothing shows the samples in a step for sure"
     if found.throughput:
         rate = f"{text.digits(found.throughput)} samples a second ({case['items']:,.4g} a step"
         rate += " on all ranks" * bool(ranks)

@@ -67,12 +67,13 @@ def provenance() -> dict[str, Any]:
 
 
 @contextmanager
-def opened(folder: Path | None) -> Iterator[None]:
-    """Lock a run's folder for the `with` block, and remove files that were left half-written."""
-    if folder is None:
+def opened(folder: Path | None, timed: bool = True) -> Iterator[None]:
+    """Lock a run's folder while something is timed, and remove half-written files."""
+    if folder is not None:
+        store.refuse_committed(folder)
+    if folder is None or not timed:
         yield
         return
-    store.refuse_committed(folder)
     with store.locked(folder):
         for kind in record.KINDS:
             for partial in folder.glob(f"{kind}/**/.*.partial"):

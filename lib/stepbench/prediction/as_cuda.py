@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from stepbench import inputs
 from stepbench.errors import Unsupported
+from stepbench.prediction import libraries
 from stepbench.prediction.footprint import CARD, HOST, place_of, put
 from stepbench.prediction.hollow import is_hollow
 from stepbench.timing import devices
@@ -28,6 +29,7 @@ AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
 HALVES = torch.float16, torch.bfloat16
 RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 ACCELERATORS = "cuda", "mps", "xpu"
+TO, CUDA, PIN = Tensor.to, Tensor.cuda, Tensor.pin_memory  # before a script's hooks replace them
 
 compiled: list[Any] = []  # what has been given to torch.compile
 
@@ -96,6 +98,7 @@ def install() -> torch.library.Library:
     vars(torch.cuda).update(is_available=_is_available, is_bf16_supported=lambda *_, **__: True)
     vars(torch.cuda).update(current_device=lambda: 0, get_device_name=lambda *_: "a predicted card")
     vars(torch)["compile"] = _compile
+    libraries.install()
     vars(devices)["why_unsupported"] = lambda *_: None
     return library
 
@@ -108,7 +111,7 @@ def _is_accelerator(value: Any) -> bool:
 class OnTheCpu(TorchFunctionMode):
     """Keep every tensor on the CPU, and note where the workload meant it to be.
 
-    `moved` adds up the bytes of those that were sent somewhere.
+    `moved` adds up the bytes of those that were sent somewhere, while the host waited.
     """
 
     moved = 0
@@ -116,23 +119,24 @@ class OnTheCpu(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        func = {Tensor.to: TO, Tensor.cuda: CUDA, Tensor.pin_memory: PIN}.get(func, func)
         self.recurrent |= func in RECURRENT
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and is_hollow(args[0]):
             raise Unsupported("it hands a tensor's values to NumPy or to a list")
-        if func in (Tensor.cuda, Tensor.to) and args[0].layout == torch.strided:
-            self.moved += args[0].nbytes
-        at = {Tensor.to: 1, torch._C._nn._parse_to: 0}.get(func, len(args))
+        if func in (CUDA, TO) and args[0].layout == torch.strided:
+            self.moved += args[0].nbytes * (not kwargs.get("non_blocking"))
+        at = {TO: 1, torch._C._nn._parse_to: 0}.get(func, len(args))
         target = args[at] if at < len(args) else kwargs.get("device")
         if _is_accelerator(target):
             args = [*args[:at], "cpu", *args[at + 1 :]] if at < len(args) else args
             kwargs = kwargs | ({"device": "cpu"} if "device" in kwargs else {})
-        result = args[0] if func in (Tensor.cuda, Tensor.pin_memory) else func(*args, **kwargs)
-        if func is Tensor.cuda or _is_accelerator(target):
+        result = args[0] if func in (CUDA, PIN) else func(*args, **kwargs)
+        if func is CUDA or _is_accelerator(target):
             self.names_a_card = True
             return self._to_the_card(result) if isinstance(result, Tensor) else result
         if not self.names_a_card:
             return result
-        if func is Tensor.cpu or (func is Tensor.to and isinstance(target, str)):
+        if func is Tensor.cpu or (func is TO and isinstance(target, str)):
             return result if place_of(result) == HOST else put(result.clone(), HOST)
         if fresh := [each for each in tensors_in(result) if not place_of(each)]:
             places = {place_of(each) for each in tensors_in(args) if each.ndim}

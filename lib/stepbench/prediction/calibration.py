@@ -32,6 +32,8 @@ class Calibration:
     tokens: bool  # whether a language model is among the cases
     min_batch: int
     max_batch: int
+    shortest_s: float  # of the measured steps
+    longest_s: float
     cases: int
     families: int
     median_error: float
@@ -116,14 +118,32 @@ def _data(case: Any) -> str:
     return text.anonymous(f"{who} ({', '.join(known)})")
 
 
+def coverage(cases: pd.DataFrame, shares: pd.DataFrame) -> dict[str, Any]:
+    """Return a calibration's errors and limits, from its scored cases and their kinds' shares."""
+    errors = (cases.ratio - 1).abs()
+    return {
+        "tokens": bool(cases.tokens.any()),
+        "min_batch": int(cases.batch.min()),
+        "max_batch": int(cases.batch.max()),
+        "shortest_s": float(cases.measured_s.min()),
+        "longest_s": float(cases.measured_s.max()),
+        "cases": len(cases),
+        "families": cases.family.nunique(),
+        "median_error": errors.median(),
+        "mean_error": errors.mean(),
+        "factor": factor_of(cases.ratio),
+        "seen": "|".join(shares.columns[shares.max() >= SEEN_SHARE]),
+    }
+
+
 def calibrate(cases: pd.DataFrame) -> Calibration:
     """Fit one setting's cases, which `held_out` has scored."""
     first, amount = cases.iloc[0], amounts_of(cases)
-    fitted, errors = rates.fit(amount, cases.measured_s.to_numpy()), (cases.ratio - 1).abs()
-    shares = rates.shares(fitted, amount).max()
+    fitted = rates.fit(amount, cases.measured_s.to_numpy())
     card, memory, *_ = card_facts(first.device_name)
     if pd.notna(first.device_memory):
         card, memory = first.device_name, float(first.device_memory)
+    cases = cases.assign(tokens=[bool(work.tokens) for work in cases.work])
     return Calibration(
         card=card,
         memory=memory,
@@ -132,16 +152,8 @@ def calibrate(cases: pd.DataFrame) -> Calibration:
         tf32=bool(cases.tf32.eq(True).any()),
         trains=bool(first.trains),
         channels_last=bool(first.channels_last),
-        tokens=any(work.tokens for work in cases.work),
-        min_batch=int(cases.batch.min()),
-        max_batch=int(cases.batch.max()),
-        cases=len(cases),
-        families=cases.family.nunique(),
-        median_error=errors.median(),
-        mean_error=errors.mean(),
-        factor=factor_of(cases.ratio),
-        seen="|".join(shares.index[shares >= SEEN_SHARE]),
         rates=fitted,
+        **coverage(cases, rates.shares(fitted, amount)),
     )
 
 

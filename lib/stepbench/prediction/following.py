@@ -4,8 +4,8 @@ import gc
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +19,7 @@ from stepbench.prediction import as_cuda
 from stepbench.prediction.footprint import CARD, Footprint, place_of
 from stepbench.prediction.hollow import Hollow
 from stepbench.prediction.kinds import kind_of
+from stepbench.prediction.subject import Subject
 from stepbench.prediction.work import Operation, Work
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
@@ -76,7 +77,7 @@ def _weights() -> list[torch.Tensor]:
     ]
 
 
-def _follow(
+def listed(
     build: Callable[..., Any],
     params: Mapping[str, Any],
     hollow: Hollow | None,
@@ -98,20 +99,21 @@ def _follow(
         if footprint:
             tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
             footprint.hold(_weights(), [each for each in tensors if place_of(each) == CARD])
-        placing.stepping = True
+        placing.stepping, subject = True, Subject()
         steps = 1 if brief else 2 if steady or getattr(step, "uniform", False) else 1 + STEPS
         while len(counts) < steps:
             if footprint:
                 footprint.start_step()
             counts.append(listing := Listing(footprint, room))
-            with phases.recording(lambda: placing.moved) as marks:
+            with phases.recording(lambda: placing.moved) as marks, subject.watching():
                 totals = census.take(step, lambda: listing)
             moved = round(phases.split(marks, lambda a, b: b - a, 0).get("transfer", 0))
             if listing.ops > MANY_OPERATIONS or not hollow:
                 steps = min(steps, 3)
     followed = counts[-max(1, steps - 1) :]
     total = sum((each.operations for each in followed), Counter[Operation]())
-    notes = [f"its {what} is made up: {how}" for what, how in getattr(step, "assumed", {}).items()]
+    assumed = getattr(step, "assumed", {}).items()
+    notes = [f"its {it} is made up: {how}" for it, how in assumed if it != "optimizer"]
     notes += getattr(step, "notes", [])
     if differ := any(each.operations != listing.operations for each in followed):
         notes.append(f"its steps differ, so this is the mean of steps 2 to {steps}")
@@ -137,6 +139,7 @@ def _follow(
         steady=bool(footprint and not differ and footprint.peaks_early()),
         compiled=bool(as_cuda.compiled),
         notes=notes,
+        words=subject.words(step, cost[True] > 0, totals["dtype"]),
         tf32_products=torch.backends.cuda.matmul.fp32_precision == "tf32",
     )
 
@@ -150,7 +153,15 @@ def follow(payload: bytes, answer: float | None, steady: bool = False) -> tuple[
     with as_cuda.OnTheCpu():
         build, params = unpack(payload)
     hollow = None if answer is None else Hollow(answer)
-    return _follow(build, params, hollow, steady=steady), hollow.reads if hollow else 0
+    return listed(build, params, hollow, steady=steady), hollow.reads if hollow else 0
+
+
+@contextmanager
+def as_on_a_card(hollow: bool) -> Iterator[None]:
+    """Run a script's first steps, which show what a step is, the way that it is then followed."""
+    as_cuda.install()
+    with as_cuda.OnTheCpu(), Hollow() if hollow else nullcontext():
+        yield
 
 
 def families(models: list[str]) -> dict[str, str]:
@@ -179,4 +190,4 @@ def built_in(params: dict[str, Any], before_torch_2: bool) -> Work:
     if params["model"].startswith(zoo.TIMM):
         import_module("timm.layers").set_fused_attn(not before_torch_2)
     build = transformer.build if params["model"] in transformer.SIZES else cnn.build
-    return _follow(build, params | {"device": "cpu"}, Hollow(), brief=True)
+    return listed(build, params | {"device": "cpu"}, Hollow(), brief=True)

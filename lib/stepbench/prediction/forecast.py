@@ -20,11 +20,10 @@ from stepbench.results import catalogue
 
 # Beside its tensors, a process holds the CUDA context, workspaces and the allocator's spare room.
 RESERVED_BYTES, SPARE = 2**30, 1.05
-BATCH_REACH = 2  # how far beyond the measured batches a prediction counts as like them
+REACH = 2  # how far beyond the measured batches and times a prediction counts as like them
 UNLIKE_SHARE = 0.15  # of the step, in kinds of operation that the data lacks
 SLIGHT_SHARE = 0.001  # of the bytes, below which sorting does not stop a prediction
 BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
-BEFORE_AMPERE = ("Pascal", "Volta", "Turing")
 
 
 @cache
@@ -40,8 +39,10 @@ def room_on(known: Calibration) -> float:
 
 def obstacle(work: Work, known: Calibration) -> str | None:
     """Return why a calibration can say nothing about a step, or None."""
-    if work.dtype == "bfloat16" and catalogue.generation(known.card) in BEFORE_AMPERE:
-        return "no bf16 hardware"
+    generation = catalogue.generation(known.card)
+    has_bf16 = generation in catalogue.WITH_BF16 or known.precision.endswith("bf16")
+    if work.dtype == "bfloat16" and not has_bf16:
+        return "no bf16 hardware" if generation else "no measurements in bf16"
     bits = BITS[str(work.dtype)]
     if BITS[names.PRECISIONS[known.precision]] != bits or known.trains > work.trains:
         return f"no measurements {'' if work.trains else 'of inference '}in {bits} bits"
@@ -49,8 +50,12 @@ def obstacle(work: Work, known: Calibration) -> str | None:
 
 
 def _far_batch(work: Work, known: Calibration) -> bool:
-    low, high = known.min_batch / BATCH_REACH, known.max_batch * BATCH_REACH
+    low, high = known.min_batch / REACH, known.max_batch * REACH
     return bool(work.items and not low <= work.items <= high)
+
+
+def _has_tf32(known: Calibration) -> bool:
+    return known.tf32 or bool(catalogue.has_tf32(known.card))
 
 
 def differences(work: Work, known: Calibration) -> list[str]:
@@ -60,6 +65,10 @@ def differences(work: Work, known: Calibration) -> list[str]:
         found.append("measured in inference only")
     if _far_batch(work, known):
         found.append(f"measured at batch {low:,}" + (f" to {high:,}" if high > low else ""))
+    step = rates.seconds(_costs(work, known), rates.amounts(work))
+    if not known.shortest_s / REACH <= step <= known.longest_s * REACH:
+        shortest, longest = map(text.seconds, (known.shortest_s, known.longest_s))
+        found.append(f"the measured steps took {shortest} to {longest}")
     shares = rates.shares(known.rates, rates.amounts(work)[None]).iloc[0]
     unseen = shares.drop([*known.seen.split("|"), "transfer"], errors="ignore")
     if unseen.sum() > UNLIKE_SHARE:
@@ -68,11 +77,11 @@ def differences(work: Work, known: Calibration) -> list[str]:
         found.append(f"the measured steps spent little time on {most or f'{kind} kernels'}")
     if work.tokens and not known.tokens:
         found.append("no language model measured")
-    tf32 = work.tf32 and (known.tf32 or bool(catalogue.has_tf32(known.card)))
+    tf32 = work.tf32 and _has_tf32(known)
     if work.dtype == "float32" and work.convolves and tf32 != known.tf32:
         found.append(f"measured with TF32 {'on' if known.tf32 else 'off'}")
-    elif work.dtype == "float32" and tf32 and work.tf32_products and known.precision != "tf32":
-        found.append("matrix products measured with TF32 off")
+    elif work.dtype == "float32" and _has_tf32(known) and work.tf32_products:
+        found += ["matrix products measured with TF32 off"] * (known.precision != "tf32")
     if work.convolves and work.channels_last != known.channels_last:
         found.append(f"measured {'with' if known.channels_last else 'without'} channels_last")
     if work.compiled:
@@ -185,12 +194,24 @@ def forecast(
         "declined": declined,
         "cautions": work.notes + [unused.format(card) for card in declined if card in prices],
         "dtype": work.dtype,
+        "step": work.words,
         "sources": sources,
         "shares": shares,
     }
     return found
 
 
-def _distance(work: Work, known: Calibration) -> tuple[bool, int, bool, int]:
+def _distance(work: Work, known: Calibration) -> tuple[int, ...]:
+    """Another setting runs other kernels, so that counts before how much else is unlike."""
+    unlike = differences(work, known)
+    settings = sum("TF32" in each or "channels_last" in each for each in unlike)
     other_type = names.PRECISIONS[known.precision] != work.dtype
-    return known.trains != work.trains, len(differences(work, known)), other_type, -known.cases
+    other_products = (known.precision == "tf32") != work.tf32_products
+    other_mode = known.trains != work.trains
+    return other_mode, settings, len(unlike), other_type, other_products, -known.cases
+
+
+def fastest(cards: pd.DataFrame) -> list[str]:
+    """Return the cards that fit the step, and that no other such card is clearly faster than."""
+    able = cards[cards.fits.ne(False)]
+    return list(able.device_name[able.low_s <= able.high_s.min()])

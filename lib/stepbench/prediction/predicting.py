@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -15,9 +16,10 @@ from stepbench.experiments.measuring import Build, limits, resolve
 from stepbench.prediction import batches, calibration, following, forecast, measured
 from stepbench.prediction.calibration import Calibration
 from stepbench.prediction.work import Work
-from stepbench.processes.packing import pack
+from stepbench.processes.packing import pack, ranks_of
 from stepbench.processes.worker import Worker
 from stepbench.results import catalogue
+from stepbench.scripts.command import Script
 from stepbench.workloads import user_model, zoo
 
 ANSWERS = 0, 1e4  # for a step that reads a value which was never computed
@@ -37,6 +39,15 @@ def _hollow(payload: bytes, timeout: float, like: Work | None) -> Work:
     return works[0]
 
 
+def _on_a_card(build: Build, hollow: bool) -> Build:
+    """A script's first run must not need a GPU either, or the memory for its tensors."""
+    if isinstance(build, partial) and isinstance(build.func, Script):
+        return partial(_on_a_card(build.func, hollow), **build.keywords)
+    if isinstance(build, Script):
+        return replace(build, within=partial(following.as_on_a_card, hollow))
+    return build
+
+
 def work_of(
     build: Build, params: Mapping[str, Any], timeout: float | None = None, like: Work | None = None
 ) -> Work:
@@ -50,15 +61,21 @@ def work_of(
         resolved["device"] = "cpu"
     if resolved.get("workers", 1) != 1:
         raise InputError("a prediction is for one card; leave out workers")
-    payload = pack(build, resolved, allowed)
+
+    def packed(hollow: bool) -> bytes:
+        payload = pack(_on_a_card(build, hollow), resolved, allowed)
+        if ranks_of(payload) > 1:
+            raise InputError("a prediction is for one card; have the script start one rank")
+        return payload
+
     try:
-        return _hollow(payload, allowed, like)
+        return _hollow(packed(True), allowed, like)
     except MeasurementError as error:
         if error.status == "timeout" or like:
             raise
         why = error.reason
     try:
-        with Worker(payload) as worker:
+        with Worker(payload := packed(False)) as worker:
             work, _ = worker.call(following.follow, payload, None, timeout=allowed)
     except MeasurementError as error:
         if error.status not in ("oom", "timeout"):
@@ -81,6 +98,8 @@ def _checked(build: Build, params: Mapping[str, Any], work: Work, rooms: list[fl
     One step cannot tell a contrastive loss, or a copy of the weights, from what a sample needs.
     """
     build = user_model.with_batch(build)
+    if isinstance(getattr(build, "func", build), Script):
+        return _unchecked(work, "a script is followed at its own batch only")
     batch = resolve(build, params).get("batch")
     if type(batch) is not int or not work.items:
         return _unchecked(work, "the workload has no `batch` parameter to vary")
@@ -154,10 +173,11 @@ def predict(
 
     There is one row a card, the fastest first. `low_s` and `high_s` are a 90% interval for
     `step_s`. `basis` names the measurements behind a row, and `unlike` says how the step differs
-    from them, which widens the interval. `.attrs["declined"]` has the cards without a prediction.
+    from them, which widens the interval. `.attrs["step"]` says what was predicted and assumed, and
+    `.attrs["declined"]` has the cards without a prediction.
 
     Args:
-        build: A workload. It is followed on the CPU, whichever device it names.
+        build: A workload or a script. It is followed on the CPU, whichever device it names.
         results: A table from `sb.load` to calibrate on, in place of the shipped rates.
         params: Keyword arguments for the workload.
         prices: The price of an hour on some cards, in any currency, for `cost_per_million` samples.
@@ -170,6 +190,11 @@ def predict(
         raise InputError('prices gives each card a number from 0, as in {"RTX 4090": 0.40}')
     if isinstance(build, str):
         raise InputError(f"give a workload, such as sb.workload({build!r}, batch=64)")
+    if name := user_model.without_a_shape(build, params or {}):
+        raise InputError(
+            f"the time and the memory of {name} depend on its input, which is not known; give one "
+            "sample's shape, as in --input 3,224,224 or --input 512 for tokens (in Python, input=)"
+        )
     rows = None if results is None else measured.usable(results)
     work = work_of(build, params or {}, timeout)
     known = calibration.shipped() if rows is None else _calibrations(rows, work, progress)
@@ -201,9 +226,8 @@ def describe(found: pd.DataFrame) -> str:
         for cells in (header, *rows):
             del cells[-2]
     lines = [
-        "These are predictions, and nothing was measured. "
-        f"The step computes in {found.attrs['dtype']}, and its tensors take "
-        f"{text.memory(found.peak_memory[0])} at their peak.",
+        f"Predicted, and not measured: {found.attrs['step']}. "
+        f"Its tensors take {text.memory(found.peak_memory[0])} at their peak.",
         text.plain_table(rows, header),
         *(
             f"{mark} Unlike this step, so the interval is wide: {why}."

@@ -56,7 +56,7 @@ SHARED = {
     "transfer": (1 / 9e9, 0.4),
     "host": (8e-6, 0.7),
 }
-KIND_SPREAD, BACKWARD_SPREAD, NOISE = 0.3, 0.4, 0.1  # of logarithms too
+KIND_SPREAD, BACKWARD_SPREAD, START_SPREAD, NOISE = 0.3, 0.4, 0.5, 0.1  # of logarithms too
 SMOOTHNESS = 4  # the power of the norm that stands for the maximum
 
 COSTS = [
@@ -102,34 +102,42 @@ def shares(rates: Array, amount: Array) -> pd.DataFrame:
     return pd.DataFrame(spent.T / whole, KINDS).groupby(level=0, sort=False).sum().T
 
 
-def _assumptions() -> tuple[Array, Array]:
+def _assumptions(start: Array | None) -> tuple[Array, Array]:
     """Return the assumed log rates, and a matrix from standard scores to changes in them."""
     units = [unit for _, unit in COSTS] * 2 + TERMS[-3:]
     ratios = [ASSUMED[kind][unit == "bytes"] for kind, unit in COSTS] * 2 + [1, 1, 1]
     shared = [[spread * (u == name) for name, (_, spread) in SHARED.items()] for u in units]
     own, none = np.eye(n := len(COSTS)), np.zeros((3, n))
     both, backward = np.vstack([own, own, none]), np.vstack([0 * own, own, none])
+    if start is not None:
+        return np.log(start), np.hstack([np.minimum(shared, START_SPREAD), KIND_SPREAD * both])
     changes = np.hstack([shared, KIND_SPREAD * both, BACKWARD_SPREAD * backward])
     return np.log([SHARED[unit][0] for unit in units]) + np.log(ratios), changes
 
 
-def fit(amount: Array, measured: Array) -> Array:
-    """Return the most probable rates, given a row of `amounts` for each measured time."""
-    assumed, changes = _assumptions()
+def fit(
+    amount: Array, measured: Array, start: Array | None = None, weights: Array | None = None
+) -> Array:
+    """Return the most probable rates, given a row of `amounts` for each measured time.
+
+    They stay near `start`, if the rates of a like card or setting are known.
+    """
+    assumed, changes = _assumptions(start)
+    noise = NOISE / (np.ones(len(measured)) if weights is None else weights)
     changes = changes[:, (changes[amount.any(0)] != 0).any(0)]
     identity = np.eye(changes.shape[1])
 
     def errors(scores: Array) -> Array:
         predicted = seconds(np.exp(assumed + changes @ scores), amount)
-        return np.concatenate([np.log(predicted / measured) / NOISE, scores])
+        return np.concatenate([np.log(predicted / measured) / noise, scores])
 
     def slopes(scores: Array) -> Array:
         device, host, transfer = sides(rates := np.exp(assumed + changes @ scores), amount)
         whole = seconds(rates, amount)
-        weights = np.ones_like(amount)
-        weights[:, :-2] = ((device / (whole - transfer)) ** (SMOOTHNESS - 1))[:, None]
-        weights[:, -1] = (host / (whole - transfer)) ** (SMOOTHNESS - 1)
-        return np.vstack([weights * amount * rates / whole[:, None] @ changes / NOISE, identity])
+        pull = np.ones_like(amount)
+        pull[:, :-2] = ((device / (whole - transfer)) ** (SMOOTHNESS - 1))[:, None]
+        pull[:, -1] = (host / (whole - transfer)) ** (SMOOTHNESS - 1)
+        return np.vstack([pull * amount * rates / (whole * noise)[:, None] @ changes, identity])
 
     # The loss is robust, since a few models meet a slow kernel that no count foretells.
     best = least_squares(errors, 0 * identity[0], slopes, loss="soft_l1", ftol=1e-5)

@@ -29,6 +29,7 @@ class Work:
     unknown: list[str]  # operations of a sort that no calibration has
     compiled: bool
     notes: list[str]
+    words: str = ""  # what the step is, and what was assumed about it
     tf32_products: bool = False
     peaks: dict[float, int] = field(default_factory=dict)  # by samples, at each batch followed
     real: bool = False  # whether it needed its values, and so ran at full size

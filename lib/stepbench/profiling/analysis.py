@@ -89,7 +89,7 @@ class Analysis:
         seconds, total = slices.seconds, float(slices.seconds.sum())
         causes = (search := Search(self.trace, steps, self.places, slices)).all()
         busy = float(seconds[slices.kernel != NONE].sum()) if self.on_device else None
-        talks = slices.communicating
+        talks, queued = slices.communicating, (slices.kernel == NONE) & ~slices.host
         exposed = float(seconds[talks & ~slices.computing].sum()) if talks.any() else None
         if self.on_device or not talks.any():  # What gloo's threads free is not recorded.
             causes += self.allocations.growth()
@@ -98,8 +98,9 @@ class Analysis:
         waited = sum(cause["seconds"] for cause in causes if cause["kind"] == "data")
         return {
             "step_s": total if steps.count else None,
-            "device": self.trace.cards.get(steps.device or "", "the device") if busy else "cpu",
+            "device": (self.trace.cards.get(steps.device or "") or "the device") if busy else "cpu",
             "busy_share": busy and min(1.0, busy / total),
+            "unexplained_share": float(seconds[queued].sum() / total) if busy else 0.0,
             "kind": "kernel" if self.on_device else "operator on the host",
             "top": self._top(),
             "steps": steps.count,

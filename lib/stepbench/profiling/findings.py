@@ -1,7 +1,7 @@
 """The sentences that say why a step is slow, and what to try. docs/profiling.md has the rules."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -229,10 +229,19 @@ def _can_be_changed(cause: Cause, outer_lines: Sequence[str], span: Span) -> boo
     return cause["kind"] not in ("reads", "tiny here")
 
 
+def _as_measured(cause: Cause, phases: Mapping[str, float]) -> Cause:
+    """A finding about a phase stands under the table of phases, and so takes its time from it."""
+    if cause["kind"] in ("data", "optimizer") and cause["kind"] in phases:
+        return cause | {"seconds": phases[cause["kind"]]}
+    return cause
+
+
 def ranked(
     causes: list[Cause], tables: Sequence[pd.DataFrame], span: Span, outer_lines: Sequence[str]
 ) -> list[Finding]:
     """Return the findings. `tables` holds the layers as they are, and folded by block."""
+    if span.case:
+        causes = [_as_measured(cause, span.case["loop_phases"]) for cause in causes]
     if span.case and "course" in span.case:
         causes = [*causes, *_between_steps(span.case["course"])]
     causes = [c for c in causes if _matters(c, span) and _can_be_changed(c, outer_lines, span)]

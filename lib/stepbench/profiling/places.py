@@ -110,6 +110,8 @@ class Places:
         self._updating = innermost(updates)
         closures = np.isin(range(len(updates)), self._updating.at(steps.nodes.start))
         self._closure_caller = np.where(closures, sites.track.at(updates.start), np.nan)
+        ends = steps.nodes.end.groupby(self._updating.at(steps.nodes.start)).max()
+        self._closure_end = ends.reindex(range(len(updates))).to_numpy(float)
         tracks = sites.track, self._nodes, self._phases, self._engine, self._loading, self._updating
         self.changes = np.concatenate([track.times for track in tracks])
 
@@ -130,8 +132,11 @@ class Places:
         layer, line = self._names[site].T
         part = np.full(len(moments), FORWARD, object)
         # An optimizer's closure runs the model inside the optimizer's span.
-        caller = pick(self._closure_caller, self._updating.at(moments), np.nan)
+        update = self._updating.at(moments)
+        caller = pick(self._closure_caller, update, np.nan)
         in_closure = (layer != "") | ((site != caller) & ~np.isnan(caller))
+        # Without Python's lines, only what follows the last backward pass is surely the update.
+        in_closure |= (line == "") & (moments < pick(self._closure_end, update, np.nan))
         part[self._updating.on(moments) & ~in_closure] = "optimizer"
         for name in NOT_THE_MODEL:
             part[phase == name] = name

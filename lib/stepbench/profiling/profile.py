@@ -23,6 +23,10 @@ TIMES += ["communication_s", "exposed_communication_s"]
 Table = list[tuple[str, ...]]  # with a header row first
 
 
+def _bound(busy_share: float) -> str:
+    return "the device" if busy_share > 0.85 else "the host" if busy_share < 0.6 else "both"
+
+
 def _cells(row: Any) -> tuple[str, ...]:
     """Return a row of the layers as text."""
     name = row.layer + (f" ({row.type})" if row.type and row.type not in row.layer else "")
@@ -50,6 +54,7 @@ class Profile:
         device: The device that the step ran on.
         busy_share: The share of the step in which the device was busy. It is None on a CPU and
             on MPS.
+        unexplained_share: The share in which it is neither seen to work nor waits for the host.
         kind: Whether `top` lists the device's kernels or the host's operators.
         top: For each of the most costly ones, its name, its share of the time and its calls a step.
         steps: The number of steps that were recorded.
@@ -103,6 +108,7 @@ class Profile:
     outer_lines: list[str] = field(default_factory=list)
     spent: list[dict[str, Any]] = field(default_factory=list)
     rank: int | None = None
+    unexplained_share: float = 0.0
 
     def __post_init__(self) -> None:
         # Format 1 stores only the first five fields, with NaN for no busy share.
@@ -214,12 +220,16 @@ class Profile:
             return f"The CPU does all the work of {step}."
         if self.busy_share is None:
             return f"The profiler saw nothing of {self.device}, so its busy share is not known."
-        bound = "the device" if self.busy_share > 0.85 else "both"
-        bound = "the host" if self.busy_share < 0.6 else bound
+        busy = f"{self.device} is busy for {text.percent(self.busy_share)} of {step}"
+        bound = _bound(self.busy_share)
         if (self.exposed_communication_s or 0) > self.span_s / 2:
             bound = "communication"
-        share = text.percent(self.busy_share)
-        return f"{self.device} is busy for {share} of {step}: it is bound by {bound}."
+        elif bound != _bound(self.busy_share + self.unexplained_share):
+            return (
+                f"{busy}. For {text.percent(self.unexplained_share)} more it does not wait for the "
+                "host, and the trace does not show what it does, so there is no verdict."
+            )
+        return f"{busy}: it is bound by {bound}."
 
     def _figures(self) -> Table:
         times = {

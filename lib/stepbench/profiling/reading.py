@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import sys
 import zlib
 from contextlib import suppress
@@ -88,6 +89,24 @@ def _text(path: Path) -> str:
         return str(f.read())
 
 
+def _fault(error: json.JSONDecodeError) -> str:
+    """Return what is wrong with the JSON and how to mend it, or nothing if it is only cut off."""
+    before, after = error.doc[max(0, error.pos - 200) : error.pos], error.doc[error.pos :][:200]
+    where = f"in line {error.lineno:,}, column {error.colno:,}"
+    if "escape" in error.msg and len(after) > 6:
+        return (
+            f"has a bare backslash {where}, as older versions of torch wrote Windows paths; "
+            "replace each backslash with a slash, or record it without with_stack"
+        )
+    if re.fullmatch(r"(?s).*,\s*\0\s*[\]}].*|.*\0,\s*[\]}].*", f"{before}\0{after}"):
+        return f"has a comma before a closing bracket, {where}; delete that comma"
+    if error.msg == "Extra data":
+        return f"goes on after the end of its trace, {where}; keep each trace in a file of its own"
+    if error.msg.startswith("Unterminated") or re.fullmatch(r"[^\]}]{0,199}", after):
+        return ""
+    return f"is not valid JSON ({error.msg} {where}); correct that place, or record it again"
+
+
 def _events(path: Path) -> tuple[Any, list[Any], list[Any]]:
     """Return the header, the spans and the memory events. Only the fields that we use are kept."""
     spans: list[Any] = []
@@ -113,11 +132,7 @@ def _events(path: Path) -> tuple[Any, list[Any], list[Any]]:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is cut off or damaged ({error}); {again}") from None
     except json.JSONDecodeError as error:
-        at_the_end = len(error.doc) - error.pos < 200 and "traceEvents" in error.doc
-        if error.msg.startswith("Unterminated") or at_the_end:
-            raise InputError(f"{path} is cut off; {again}") from None
-        where = f"{error.msg} in line {error.lineno:,}"
-        raise InputError(f"{path} is not valid JSON ({where}); {HOW}") from None
+        raise InputError(f"{path} {_fault(error) or f'is cut off; {again}'}") from None
     except MemoryError:
         raise InputError(f"{path} does not fit in memory; record fewer steps") from None
     except RecursionError:

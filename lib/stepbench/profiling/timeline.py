@@ -14,7 +14,17 @@ from stepbench.profiling.reading import Trace, named
 from stepbench.profiling.steps import Steps
 from stepbench.profiling.tracks import NONE, innermost, pick
 
-COLLECTIVE = r"(?i)^(?:void )?(?:[nr]ccl|mscclKernel|oneccl)"
+LIBRARY = r"(?i)^(?:void )?(?:[nr]ccl|msccl|oneccl)"  # All its kernels communicate.
+# What an operator's or a kernel's name says if it communicates. Inductor names a kernel that
+# computes after the operators beside it.
+EXCHANGE = (
+    r"(?i)^(?!triton_|aten::|autograd::|FSDP::).*(?:c10d|^symm_mem::|^[nr]ccl:|param_comms|all_?reduce"
+    r"|all_?gather|reduce_?scatter|all_?(?:to|2)_?all|send_?recv|shmem|cross_device|deep_ep)"
+)
+LAUNCHER = r"^\w+::|^[nr]ccl:|^record_param_comms"
+PATIENCE_S = (
+    1e-3  # A device that has not begun a kernel so long after its launch is busy elsewhere.
+)
 WAITING = r"^_?c10d\w*::"  # the operators that start a collective, or wait for one
 TINY_S = 2e-5  # An operator or kernel this short costs about as much to start as to run.
 MAX_EVENT_S = 2.5e-6  # the most that following one Python call or line is taken to cost
@@ -23,10 +33,21 @@ UNSEEN, COMMUNICATION = "(in steps that were not profiled)", "(communication)"
 
 
 def _queued(kernels: pd.DataFrame, moments: np.ndarray) -> np.ndarray:
-    """Return the next kernel if it was launched before the last one ended, and otherwise NONE."""
+    """Return the next kernel if the host had launched it in time, and otherwise NONE."""
     in_time = kernels.launch < kernels.end.cummax().shift()
     following = np.searchsorted(kernels.start, moments, side="right")
-    return np.where(np.append(in_time, False)[following], following, NONE)
+    overdue = moments >= np.append(kernels.launch + PATIENCE_S, np.inf)[following]
+    return np.where(np.append(in_time, False)[following] | overdue, following, NONE)
+
+
+def _collectives(kernels: pd.DataFrame, host: pd.DataFrame) -> pd.DataFrame:
+    """A kernel communicates if the operator that launched it does, or else if its name says so."""
+    launchers = named(host, LAUNCHER)
+    at = pick(launchers.index, innermost(launchers).at(kernels.launch), NONE)
+    computes = np.isin(at, named(launchers, "^aten::").index)
+    talks = np.isin(at, named(launchers, EXCHANGE).index)
+    by_name = kernels.index.isin(named(kernels, EXCHANGE).index) & ~computes
+    return kernels[talks | by_name | kernels.index.isin(named(kernels, LIBRARY).index)]
 
 
 def cut(trace: Trace, steps: Steps, places: Places) -> pd.DataFrame:
@@ -38,10 +59,11 @@ def cut(trace: Trace, steps: Steps, places: Places) -> pd.DataFrame:
     host: Whether the device waits for the host. On a CPU: whether no operator runs, or a tiny one.
     """
     kernels, on_device = steps.kernels.reset_index(drop=True), not steps.kernels.empty
-    collectives = named(kernels, COLLECTIVE) if on_device else named(trace.host, "^gloo:")
+    collectives = _collectives(kernels, steps.host) if on_device else named(trace.host, "^gloo:")
     others = kernels.drop(collectives.index) if on_device else kernels
     tracks = [innermost(each) for each in (steps.windows, collectives, others, steps.operators)]
-    times = np.unique(np.concatenate([places.changes, *(track.times for track in tracks)]))
+    overdue = (kernels.launch + PATIENCE_S)[kernels.launch + PATIENCE_S < kernels.start]
+    times = np.unique(np.concatenate([places.changes, overdue, *(each.times for each in tracks)]))
     kept = tracks[0].on(times[:-1])
     start, length = times[:-1][kept], np.diff(times)[kept]
     _, collective, other, operator = (track.at(start) for track in tracks)

@@ -127,6 +127,7 @@ class Study(Statement):
         requests: Callable[[], Sequence[storage.Request]],
         rank: passes.Rank,
         reruns: bool = False,
+        timed: bool = True,
     ) -> None:
         """Measure a part and store its plan, unless this is a replay."""
         if not self.replay:
@@ -135,18 +136,23 @@ class Study(Statement):
                     f"this report already has a measurement named {part!r}; give each a name of "
                     "its own, or leave out the study that this notebook is a copy of"
                 )
-            with storage.opened(self.run.folder):
+            with storage.opened(self.run.folder, timed):
                 listed = passes.obtain(part, requests(), rank, self.device, self.fresh, reruns)
             self.run.note(part, kind, listed)
         self._own[part] = list(map(self.run.read, self.run.part(part)))
         self._publish()
 
     def _result(
-        self, part: str, kind: str, request: Callable[..., storage.Request], rank: float
+        self,
+        part: str,
+        kind: str,
+        request: Callable[..., storage.Request],
+        rank: float,
+        timed: bool = True,
     ) -> record.Record:
         """Return the one record of a part, for which `request(path=...)` asks."""
         path = storage.path_for(self.run.folder, kind, part)
-        self._measure(part, kind, lambda: [request(path=path)], rank)
+        self._measure(part, kind, lambda: [request(path=path)], rank, timed=timed)
         return self.run.result(part)
 
     def _say_status(self, results: Mapping[str, record.Record]) -> None:
@@ -282,21 +288,28 @@ class Study(Statement):
         return pd.concat(found, ignore_index=True)
 
     def _values(
-        self, name: str, request: Callable[..., storage.Request], rank: float
+        self, name: str, request: Callable[..., storage.Request], rank: float, timed: bool = True
     ) -> dict[str, Any]:
         part = self._part(name)
-        result = self._result(part, "series", request, rank)
+        result = self._result(part, "series", request, rank, timed)
         self._say_status({part: result})
         return dict(result["steps"][0]["values"])
 
     def compute(
-        self, name: str, function: Callable[[], Mapping[str, Any]], *, rank: float = DEFAULT_RANK
+        self,
+        name: str,
+        function: Callable[[], Mapping[str, Any]],
+        *,
+        rank: float = DEFAULT_RANK,
+        timed: bool = True,
     ) -> dict[str, Any]:
         """Return the dict of numbers, texts and lists that `function` gives in a fresh process.
 
-        Use this for whatever depends on the machine.
+        Use this for whatever depends on the machine. If it times nothing, give `timed=False`, and
+        other notebooks do not wait for it.
         """
-        return self._values(name, partial(series.request, lambda: function, 1, self.timeout), rank)
+        request = partial(series.request, lambda: function, 1, self.timeout)
+        return self._values(name, request, rank, timed)
 
     def bandwidth(self, *, rank: float = DEFAULT_RANK) -> float:
         """Return the bytes a second that the device's memory gives. A run measures it once."""

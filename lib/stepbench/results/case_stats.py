@@ -70,7 +70,7 @@ def disturbed(fields: Mapping[str, Any]) -> str | None:
 
 
 def cautions(case: CaseFields, interval: tuple[float, float]) -> list[str]:
-    """What a reader should know before trusting this case's median."""
+    """What a reader should know before trusting this case, beside the `interval` that is shown."""
     samples, found = case["samples"], [str(note) for note in case.get("notes") or ()]
     middle, mean = median(samples), fmean(samples)
     low, high = interval
@@ -82,8 +82,8 @@ def cautions(case: CaseFields, interval: tuple[float, float]) -> list[str]:
         found.append("noisy: the interval is wider than ±20%")
     if mean > 1.15 * middle:
         found.append(f"a few slow steps put the mean {mean / middle - 1:.0%} above the median")
-        if (wait := (case.get("mean_phases") or {}).get("data", 0)) > (mean - middle) / 2:
-            found.append(f"the wait for data comes in bursts, and is {wait / mean:.0%} of the mean")
+        if (case.get("mean_phases") or {}).get("data", 0) > (mean - middle) / 2:
+            found.append("the wait for data comes in bursts")
         if case.get("period") == 1 and (lone := loops.lone_step(samples)):
             found.append(
                 f"one step adds {lone[1]:.0%} of the time, and more seconds would show how often"

@@ -22,8 +22,11 @@ GENERATIONS = {
     "RDNA 1": r"\brx ?5\d00",
     "RDNA 2": r"\brx ?6\d\d0|radeon 6\d0m",
     "RDNA 3": r"\brx ?7\d00|radeon 7\d0m",
+    "RDNA 4": r"\brx ?90\d0",
+    "CDNA": r"\bmi[1-4]\d\d",
 }
 WITH_TF32 = ("Ampere", "Ada", "Hopper", "Blackwell")
+WITH_BF16 = (*WITH_TF32, "RDNA 3", "RDNA 4", "CDNA")
 
 
 class Model(NamedTuple):

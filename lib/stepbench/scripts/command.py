@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,7 @@ MIN_HEAVY_MODULES = 100  # Fewer are imported sooner than another fork server st
 PRELOADED = f"{__package__}.running", f"{__package__}.scratch:install"  # by the fork server
 
 Result = TypeVar("Result")
+Within = Callable[[], AbstractContextManager[None]]
 
 
 def _flags(params: Mapping[str, Any]) -> list[str]:
@@ -69,8 +71,10 @@ class Launch:
         """Build the step. `params` are among the `words` already."""
         return self._run().build(self.rhythms[lockstep.rank])
 
-    def discover(self, has_gpu: bool) -> Discovery | int:
-        return self._run().discover(self.mode, has_gpu)
+    def discover(self, has_gpu: bool, within: Within | None) -> Discovery | int:
+        run = self._run()
+        with (within or nullcontext)():
+            return run.discover(self.mode, has_gpu and not within)
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,6 +88,7 @@ class Script:
     revision: revisions.Revision | None = None
     network: bool = False
     python: str | None = None  # if it is not the caller's
+    within: Within | None = None  # what its first run is made inside
 
     starts_ranks = True  # `workers` in a sweep means ranks, and is not one of its flags
 
@@ -163,7 +168,9 @@ class Script:
         while True:
             launch = Launch(words, cwd, job.variables, self.mode, checkout, self._start(job, cwd))
             try:
-                found = _in_worker(partial(launch.discover, has_gpu), launch.worker_start, timeout)
+                found = _in_worker(
+                    partial(launch.discover, has_gpu, self.within), launch.worker_start, timeout
+                )
             except MeasurementError as error:
                 if error.status == "timeout":
                     error.reason = f"the script had not reached its third step: {error.reason}"

@@ -8,10 +8,12 @@ runs between two graphs, its frame is skipped and its bookkeeping runs with comp
 """
 
 import os
+import sys
 from collections.abc import Callable
 from functools import wraps
 from threading import get_ident
-from typing import Any, Protocol
+from types import FrameType
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -125,6 +127,15 @@ def _wrap(kind: str, call: Function, at: int | None, point: bool, nests: bool = 
     return wrapper
 
 
+@_skipped
+def _wrap_forward(frame: FrameType) -> None:
+    """A layer is called from a `forward` that the script has called itself. Follow that next."""
+    for kind in type(frame.f_locals.get("self")).__mro__:
+        plain = vars(kind).get("forward")
+        if issubclass(kind, nn.Module) and getattr(plain, "__code__", None) is frame.f_code:
+            _replace(kind, forward=_wrap(FORWARD, cast(Function, plain), 0, True))
+
+
 def _wrap_modules() -> None:
     plain = nn.Module.__call__
 
@@ -132,6 +143,8 @@ def _wrap_modules() -> None:
     def call(self: nn.Module, *args: Any, **options: Any) -> Any:
         outermost = not is_dynamo_compiling() and FORWARD in state.heard and state.inside is None
         if outermost and state.thread == get_ident() and not is_compiling():
+            if (caller := sys._getframe(1)).f_code.co_name == "forward":
+                _wrap_forward(caller)
             return _follow(FORWARD, self, plain, (self, *args), options, True)
         # This does the work of `plain`, so that an inner module pays for no further call.
         if self._compiled_call_impl is not None:

@@ -1,5 +1,6 @@
 """Two listeners to a script's calls: one learns its rhythm, and one pauses it after each step."""
 
+import itertools
 import sys
 import time
 import weakref
@@ -88,7 +89,7 @@ class Names:
 
     def __init__(self) -> None:
         self._known: dict[int, tuple[Callable[[], Any], int]] = {}
-        self._count = 0
+        self._counts = itertools.count(), itertools.count()  # for modules, and for optimizers
 
     def of(self, thing: Any) -> int:
         if groups := getattr(thing, "__dict__", {}).get("param_groups"):
@@ -98,7 +99,7 @@ class Names:
         if held is None or held() is not thing:
             key = -1
             if not isinstance(thing, nn.Module) or next(thing.parameters(), None) is not None:
-                key, self._count = self._count, self._count + 1
+                key = next(self._counts[bool(groups)])
             self._known[id(thing)] = weakref.ref(thing), key
         return key
 
@@ -305,6 +306,8 @@ class Stepper:
         if kind == FORWARD:
             key = self.names.of(thing)
             self.passes.add(learning)
+            if key < 0 and max(self.trained, default=-1) < 0 and self.trains:
+                return False  # A loss alone is no forward pass, where the model is no module.
             if learning:
                 self.trained.add(key)
             elif key in self.trained and not getattr(thing, "training", False):

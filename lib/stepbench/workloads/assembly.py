@@ -29,6 +29,7 @@ class Parts(NamedTuple):
     optimizer: Callable[[Any], torch.optim.Optimizer] | None = None
     shape: tuple[int, ...] = ()
     items: int | None = None  # samples in a batch, where they are not its first dimension
+    usual_shape: bool = False  # Nobody has given `shape`.
 
 
 def _model(parts: Parts) -> nn.Module:
@@ -147,7 +148,7 @@ def assemble(
     if mode != "infer" and parts.optimizer:
         optimizer = parts.optimizer(model.parameters())
     elif mode != "infer":
-        optimizer = objectives.optimizer_for(model, assumed if mode == "train" else {})
+        optimizer = objectives.optimizer_for(model, first, assumed if mode == "train" else {})
     called = way.wrap(model)
     if wrap or mode != "infer":
         called = (wrap or replicate)(called)
@@ -155,6 +156,8 @@ def assemble(
     facts = vars(step)
     facts.update(items=items, assumed=assumed, user_model=model, user_optimizer=optimizer)
     facts["notes"] += notes
+    facts.update(name=parts.model.rpartition("/")[2] if isinstance(parts.model, str) else None)
+    facts.update(usual_shape=parts.usual_shape)
     if loads:
         facts["counters"]["batches_of_another_size"] = 0
     return step

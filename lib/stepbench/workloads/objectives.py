@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from stepbench.errors import InputError
 from stepbench.processes import child
 from stepbench.workloads import containers, feeding
-from stepbench.workloads.steps import Batch, Loss, sgd
+from stepbench.workloads.steps import Batch, Loss, optimizer_named
 
 TARGET_NAMES = ("labels", "targets", "target", "label", "y")
 
@@ -209,9 +209,15 @@ def choose_training(
     return chosen
 
 
-def optimizer_for(model: Any, assumed: dict[str, str]) -> Optimizer:
-    """Return the optimizer that the model configures for itself, or else momentum SGD."""
-    words = "momentum SGD"
+def optimizer_for(model: Any, batch: Batch, assumed: dict[str, str]) -> Optimizer:
+    """Return the optimizer that the model configures for itself, or else the usual one.
+
+    That is AdamW for a language model, which looks its input up in an embedding.
+    """
+    given = containers.tensors([batch.keywords.get("input_ids"), *batch[:2]])
+    has_tokens = bool(given) and given[0].dtype in (torch.int32, torch.int64)
+    is_language = has_tokens and any(isinstance(each, nn.Embedding) for each in model.modules())
+    words = "AdamW" if is_language else "momentum SGD"
     if callable(getattr(model, "configure_optimizers", None)):
         try:
             made = model.configure_optimizers()
@@ -225,4 +231,4 @@ def optimizer_for(model: Any, assumed: dict[str, str]) -> Optimizer:
         if isinstance(made, Optimizer):
             return made
     assumed["optimizer"] = words
-    return sgd(model.parameters())
+    return optimizer_named("adamw" if is_language else "momentum")(model.parameters())

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,14 @@ class Batch(NamedTuple):
 def sgd(parameters: Any) -> torch.optim.Optimizer:
     """Return momentum SGD with a rate so low that repeating one random batch gives no NaN."""
     return torch.optim.SGD(parameters, lr=1e-4, momentum=0.9)
+
+
+def optimizer_named(name: str) -> Callable[[Any], torch.optim.Optimizer]:
+    """Return one of torch's optimizers at that rate. `sgd` has no momentum, and `momentum` has."""
+    kinds = {n.lower(): getattr(torch.optim, n) for n in dir(torch.optim) if n[0].isupper()}
+    known = {n: partial(kind, lr=1e-4) for n, kind in kinds.items() if n != "optimizer"}
+    named: dict[str, Any] = known | {"momentum": sgd}
+    return named[choose("optimizer", name.lower(), named)]  # type: ignore[no-any-return]
 
 
 def in_mode(model: torch.nn.Module, mode: str) -> torch.nn.Module:

@@ -1,6 +1,6 @@
 """`workload`: a user's model and example input as something to measure, compare or tune."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,16 +31,18 @@ def parts_of(
     example: Any = None,
     target: Any = None,
     loss: steps.Loss | None = None,
-    optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
+    optimizer: Callable[[Any], torch.optim.Optimizer] | str | None = None,
     batch: int | None = None,
     size: int | None = None,
     input: str | Sequence[int] | None = None,
 ) -> Parts:
     if not isinstance(model, str) and not callable(model):
         raise InputError("a model is a torch.nn.Module, a function that makes one, or a name")
+    optimizer = steps.optimizer_named(optimizer) if isinstance(optimizer, str) else optimizer
     if optimizer is not None and not callable(optimizer):
         raise InputError(
-            "optimizer is a function of the parameters, such as lambda p: torch.optim.Adam(p)"
+            "optimizer is a name such as adamw, or a function of the parameters, such as "
+            "lambda p: torch.optim.Adam(p)"
         )
     if loss is not None and not callable(loss):
         raise InputError("loss is a function of the output, and of the target if there is one")
@@ -61,7 +63,8 @@ def parts_of(
     if not isinstance(model, str) and size is None and input is None:
         raise InputError("give the model an example input, or one sample's shape as input=")
     count = whole_number("batch", 12 if batch is None else batch, zoo.MAX_BATCH)
-    return Parts(model, None, target, loss, optimizer, (count, *zoo.shape_of(model, size, input)))
+    shape, is_usual = (count, *zoo.shape_of(model, size, input)), size is None and input is None
+    return Parts(model, None, target, loss, optimizer, shape, usual_shape=is_usual)
 
 
 def home(model: Any, device: str) -> str:
@@ -76,7 +79,7 @@ def workload(
     *,
     target: Any = None,
     loss: steps.Loss | None = None,
-    optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
+    optimizer: Callable[[Any], torch.optim.Optimizer] | str | None = None,
     mode: str = "train",
     precision: str | None = None,
     device: str = "auto",
@@ -100,8 +103,9 @@ def workload(
         loss: A function of the output, and of the target if there is one. The default is the
             model's `training_step`, or the loss that it returns. Otherwise one is made up over all
             its outputs, and the result names it.
-        optimizer: A function from the parameters to an optimizer. The default is the model's
-            `configure_optimizers()`, or else momentum SGD.
+        optimizer: A function from the parameters to an optimizer, or a name such as `adamw`, `sgd`
+            or `momentum`. The default is the model's `configure_optimizers()`, or else AdamW for
+            a model that takes tokens, and momentum SGD for any other.
         mode: `infer`, `fwd-bwd` (gradients without an update) or `train`.
         precision: A name such as `fp32` or `amp-bf16`. By default the model's dtype and torch's
             flags stay as they are.
@@ -121,6 +125,17 @@ def _at_batch(
     parts: Parts, batch: int, mode: str, device: str, precision: str | None = None
 ) -> Step:
     return build(parts._replace(shape=(batch, *parts.shape[1:])), mode, device, precision)
+
+
+def without_a_shape(made: Any, params: Mapping[str, Any]) -> str | None:
+    """Return the name of the user's own model, if this workload would have to guess its input."""
+    given = {**getattr(made, "keywords", {}), **params}
+    name, guessed = given.get("model"), given.get("size") is None and given.get("input") is None
+    if isinstance(made, partial) and made.func is build:
+        name, guessed = made.args[0].model, made.args[0].usual_shape
+    elif not getattr(getattr(made, "func", made), "__module__", "").startswith(__package__):
+        return None
+    return name.rpartition("/")[2] if guessed and isinstance(name, str) and ":" in name else None
 
 
 def with_batch(made: Callable[..., Step]) -> Callable[..., Step]:
