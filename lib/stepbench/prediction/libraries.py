@@ -23,7 +23,7 @@ class _OnTheHost(_SingleProcessDataLoaderIter):
 
     def _next_data(self) -> Any:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            return super()._next_data()
+            return super()._next_data()  # type: ignore[no-untyped-call]
 
 
 def _trainer(module: Any) -> None:
