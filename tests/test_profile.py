@@ -20,6 +20,7 @@ from stepbench.jobs import remote
 from stepbench.processes.packing import pack
 from stepbench.processes.worker import Worker
 from stepbench.profiling import findings, layers, running, timeline
+from stepbench.profiling.profile import findings_for
 from stepbench.timing import profiling
 from stepbench.workloads import cnn
 
@@ -251,3 +252,11 @@ def test_a_profile_that_a_study_computes_keeps_its_phases():
         found = worker.call(remote.case.follow, pack(lambda: computed, {}), 1, True, timeout=60)
     (step,) = found["steps"]
     assert sb.Profile(**step["values"]).layers.backward_s.sum() > 0
+
+
+@pytest.mark.parametrize(("phase", "said"), [(0.04, []), (0.3, ["300 ms a step for data"])])
+def test_a_scripts_wait_for_data_is_that_of_its_table_of_phases(phase, said):
+    waits = {"kind": "data", "seconds": 0.64, "place": "", "detail": "workers"}
+    profile = sb.Profile(1.0, "cpu", None, "", [], causes=[waits])
+    found = findings_for(profile, {"loop_phases": {"data": phase, "other": 1 - phase}})
+    assert [each.partition(".")[0].removeprefix("The loop waits ") for each in found] == said

@@ -10,6 +10,8 @@ from checked import judge
 from followed import SCRIPTS, contents, example, follow, write
 from stepbench.cli import main
 from stepbench.processes.packing import prepared
+from stepbench.results import case_stats
+from stepbench.stats import Estimate
 from stepbench.tuning import changes, edits, outside, search
 
 pytestmark = pytest.mark.slow
@@ -308,3 +310,11 @@ def test_changes_reach_the_script_and_the_edits_name_its_lines(train, tmp_path):
     assert [edit.split(":")[1] for edit in made] == ["10", "12", "11", "18"]
     assert made[0].endswith(workers.name) and "in adam.param_groups" in made[1]
     assert made[2].endswith("net.to(memory_format=torch.channels_last)")
+
+
+def test_watch_calls_noisy_only_the_interval_that_it_shows(train, monkeypatch, capfd):
+    monkeypatch.setattr(case_stats.stats, "drift", lambda samples: 0)
+    for high, is_noisy in ((1.04, False), (2, True)):
+        monkeypatch.setattr(case_stats, "loop_time", lambda case: Estimate(1, 1 / high, high))  # noqa: B023
+        assert main(["watch", "--seconds=0.1", "train.py"]) == 0
+        assert ("wider than ±20%" in capfd.readouterr().out) == is_noisy

@@ -353,3 +353,10 @@ def test_an_impossible_rate_is_no_finding(run):
     shown = run_cells("01_cnn.ipynb", run.folder, device="cuda:0")
     assert "reach 140 GFLOP/s" in shown.text and "vgg11" not in shown.finding.sentence
     assert "✕ wrong" in shown.figures["share-of-peak"]
+
+
+@pytest.mark.slow
+def test_what_times_nothing_does_not_wait_for_a_measurement(tmp_path):
+    study = Study("mine", {"out": tmp_path})
+    with store.locked(tmp_path):
+        assert study.compute("sum", lambda: {"sum": 2}, timed=False) == {"sum": 2}
