@@ -608,8 +608,10 @@ class Rows(list):
     def __getitem__(self, index): return torch.from_numpy(torch.ones(2**15).exp().numpy())
 for x in torch.utils.data.DataLoader(Rows(range(999)), 4, num_workers=2, pin_memory=True):
     optimizer.zero_grad()
-    with torch.autocast("cuda"):
-        loss = model(x.to("cuda", non_blocking=True)).abs().sum()
+    x = x.to("cuda", non_blocking=True)
+    has_one = x.is_cuda and model.weight.device.type == "cuda" and torch.cuda.device_count() == 1
+    with torch.autocast("cuda", enabled=has_one):
+        loss = model(x).abs().sum()
     loss.backward()
     optimizer.step()
     print(loss.item())
@@ -636,15 +638,52 @@ class Net(lightning.LightningModule):
 (net := Net()).model = model
 lightning.Trainer(accelerator="gpu", precision="16-mixed", max_epochs=9).fit(net, loader)""",
         "accelerate": """
-model, optimizer = accelerate.Accelerator(mixed_precision="fp16").prepare(model, optimizer)
+model, optimizer = (one := accelerate.Accelerator(mixed_precision="fp16")).prepare(model, optimizer)
 for x in loader:
-    model(x).sum().backward()
+    one.backward(model(x).sum())
+    one.clip_grad_norm_(model.parameters(), 1)
     optimizer.step()""",
     }
     start = f"""import torch, {framework}
 model, loader = torch.nn.Linear(256, 256), torch.utils.data.DataLoader(torch.ones(999, 256), 8)
 optimizer = torch.optim.SGD(model.parameters())"""
     assert work_of(write(tmp_path, start + loops[framework]), {}).dtype == "float16"
+
+
+@pytest.mark.slow
+def test_a_scripts_largest_batch_is_that_of_one_pass_of_the_model_that_learns(tmp_path):
+    script = """
+    import sys, torch
+    teacher, model = torch.nn.Linear(4096, 4096).requires_grad_(False), torch.nn.Linear(4096, 512)
+    optimizer = torch.optim.SGD(model.parameters())
+    for step, x in enumerate(torch.utils.data.DataLoader(torch.ones(9999, 4096), 8), 1):
+        model(teacher(x)).sum().backward()
+        if step % int(sys.argv[1].partition("=")[2]) == 0:
+            optimizer.step()
+    """
+    once, often = (work_of(write(tmp_path, script), {"every": n}) for n in (1, 4))
+    assert "(2.10 million weights) in float32, on 4 inputs of 8x4096" in often.words
+    assert often.largest_batch(GIB) == approx(once.largest_batch(GIB), rel=0.3)
+    cards = forecast.forecast(once, calibration.shipped(), {})
+    assert "L40S" in set(cards.device_name)
+
+
+def test_a_call_that_needs_a_real_card_is_named_as_that():
+    if torch.cuda.is_available():
+        pytest.skip("a real card would answer it")
+    with pytest.raises(sb.MeasurementError, match="only a real GPU can answer"):
+        work_of(lambda: torch.cuda.get_device_properties, {})
+
+
+def test_a_language_model_on_a_card_without_one_is_also_scaled_from_the_h100():
+    params = {"model": "gpt2", "precision": "amp-bf16", "batch": 16, "context": 1024}
+    work = work_of(transformer.build, params)
+    cards = forecast.forecast(work, calibration.shipped(), {}).set_index("device_name")
+    at_mfu = 16 * 1024 * transformer.SIZES["gpt2"].training_flops(1024) / 312e12
+    a100 = cards.loc["A100-SXM4-40GB"]  # LLM Foundry reached 45% there, and eager code gets less.
+    assert a100.low_s < at_mfu / 0.35 < a100.high_s and "scaled by the peaks" in a100.basis
+    longer = forecast.forecast(replace(work, items=1), calibration.shipped(), {})
+    assert "up to 1,024 tokens" in longer.set_index("device_name").unlike["H100 SXM 80GB"]
 
 
 def test_the_fastest_cards_are_all_that_none_is_clearly_faster_than():

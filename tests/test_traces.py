@@ -364,6 +364,12 @@ def test_a_saved_trace_names_a_slow_layer_of_the_users_and_marked_loading(loop):
         ("void vllm::cross_device_reduce_1stage<half, 8>", None, True),
         ("barrier_kernel", "symm_mem::one_shot", True),
         ("opaque", "mine::all_to_all", True),
+        ("opaque", "HorovodAllreduce", True),
+        ("_Z24ncclDevKernel_Generic", None, True),
+        ("small_gather_kernel", None, False),
+        ("_ZN3c106detail4gelu", None, False),
+        ("BlockAllReduce", "_C::rms_norm", False),
+        ("gemm", "symm_mem::fused_all_gather_matmul", False),
         ("scatter_gather_all_reduce_like", "aten::index_add", False),
         ("triton_poi_fused_all_gather_into_tensor_mul_0", None, False),
         ("void at::native::reduce_kernel<512, 1>", "aten::sum", False),
@@ -387,12 +393,23 @@ def test_time_that_the_trace_does_not_explain_gets_no_verdict(tmp_path):
     assert "no verdict" in found.verdict and found.findings == []
 
 
+def test_launches_whose_kernels_are_lost_give_no_verdict_and_no_advice(loop):
+    def step(made, at):
+        for number in range(100):
+            made.launch(at + number / 10, at + number / 10 + 0.005, 0.01)
+            made.events[-1:] = made.events[-1:] if number < 20 else []
+
+    found = loop(10, step)
+    assert "no verdict" in found.verdict and found.findings == []
+    assert "80% of the launches" in found.cautions[0]
+
+
 def test_a_closures_forward_pass_is_not_the_optimizers(tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh())
     optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(64, 256)
     with torch.profiler.profile() as profiler:
         for _ in range(4):
-            optimizer.step(lambda: model(x).square().mean().backward())
+            optimizer.step(lambda: (model(x).square().mean().backward(), model[0](x)))
     profiler.export_chrome_trace(path := str(tmp_path / "trace.json"))
     spent = sb.profile(path).spent
     of_the_update = {row["kernel"] for row in spent if row["phase"] == "optimizer"}

@@ -110,7 +110,7 @@ def counted(rows):
         further = (row.batch - first.items) / ((last.items - first.items) or 1)
         amount = rates.amounts(first) + further * (rates.amounts(last) - rates.amounts(first))
         peak = (last.held @ [1, row.batch / last.items]).max()
-        found.append({"amount": amount, "peak": peak, "tokens": bool(last.tokens)})
+        found.append({"amount": amount, "peak": peak, "tokens": row.size * bool(last.tokens)})
     return rows.join(pd.DataFrame(found, rows.index))
 
 

@@ -30,6 +30,9 @@ HALVES = torch.float16, torch.bfloat16
 RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 ACCELERATORS = "cuda", "mps", "xpu"
 TO, CUDA, PIN = Tensor.to, Tensor.cuda, Tensor.pin_memory  # before a script's hooks replace them
+# What a tensor tells the user's code, which may choose its precision by it.
+_Tensor: Any = Tensor
+ON_A_CARD = {_Tensor.is_cuda.__get__: True, _Tensor.device.__get__: torch.device("cuda", 0)}
 
 compiled: list[Any] = []  # what has been given to torch.compile
 
@@ -97,6 +100,9 @@ def install() -> torch.library.Library:
     vars(torch.cuda).update(dict.fromkeys(("synchronize", "set_device"), lambda *_, **__: None))
     vars(torch.cuda).update(is_available=_is_available, is_bf16_supported=lambda *_, **__: True)
     vars(torch.cuda).update(current_device=lambda: 0, get_device_name=lambda *_: "a predicted card")
+    vars(torch.cuda).update(
+        device_count=_is_available, get_device_capability=lambda *_, **__: (8, 0)
+    )
     vars(torch)["compile"] = _compile
     libraries.install()
     vars(devices)["why_unsupported"] = lambda *_: None
@@ -120,6 +126,9 @@ class OnTheCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         func = {Tensor.to: TO, Tensor.cuda: CUDA, Tensor.pin_memory: PIN}.get(func, func)
+        asks = func in ON_A_CARD and self.names_a_card and place_of(args[0]) != HOST
+        if asks and inputs.is_users(sys._getframe(1).f_code.co_filename):
+            return ON_A_CARD[func]
         self.recurrent |= func in RECURRENT
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and is_hollow(args[0]):
             raise Unsupported("it hands a tensor's values to NumPy or to a list")

@@ -1,7 +1,7 @@
 """A calibration: one card's rates in one setting, with their errors and their data's limits."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ class Calibration:
     tf32: bool
     trains: bool
     channels_last: bool
-    tokens: bool  # whether a language model is among the cases
+    tokens: int  # in the longest sequence of a language model among the cases, or 0
     min_batch: int
     max_batch: int
     shortest_s: float  # of the measured steps
@@ -52,6 +52,7 @@ class Card(NamedTuple):
     memory: float = math.nan
     flops_without_tf32: float = math.nan  # the vendor's peaks
     flops_in_16_bits: float = math.nan
+    bytes_per_s: float = math.nan
 
 
 @cache
@@ -60,8 +61,8 @@ def card_facts(device_name: str) -> Card:
     same = [c for c in table("cards").itertuples() if catalogue.same_card(c.card, device_name)]
     if len(same) != 1:
         return Card(device_name)
-    _, name, gib, *tflops = same[0]
-    return Card(name, 2**30 * gib, *(1e12 * each for each in tflops))
+    _, name, gib, *peaks = same[0]
+    return Card(name, 2**30 * gib, *(1e12 * each for each in peaks))
 
 
 def one_run_each(rows: pd.DataFrame) -> pd.DataFrame:
@@ -122,7 +123,7 @@ def coverage(cases: pd.DataFrame, shares: pd.DataFrame) -> dict[str, Any]:
     """Return a calibration's errors and limits, from its scored cases and their kinds' shares."""
     errors = (cases.ratio - 1).abs()
     return {
-        "tokens": bool(cases.tokens.any()),
+        "tokens": int(cases.tokens.max()),
         "min_batch": int(cases.batch.min()),
         "max_batch": int(cases.batch.max()),
         "shortest_s": float(cases.measured_s.min()),
@@ -143,7 +144,7 @@ def calibrate(cases: pd.DataFrame) -> Calibration:
     card, memory, *_ = card_facts(first.device_name)
     if pd.notna(first.device_memory):
         card, memory = first.device_name, float(first.device_memory)
-    cases = cases.assign(tokens=[bool(work.tokens) for work in cases.work])
+    cases = cases.assign(tokens=[(work.tokens or 0) // work.items for work in cases.work])
     return Calibration(
         card=card,
         memory=memory,
@@ -155,6 +156,17 @@ def calibrate(cases: pd.DataFrame) -> Calibration:
         rates=fitted,
         **coverage(cases, rates.shares(fitted, amount)),
     )
+
+
+def borrowed(known: Calibration, card: str) -> Calibration | None:
+    """Return another card's rates for this one, by the ratios of the vendors' peaks."""
+    theirs, ours = card_facts(known.card), card_facts(card)
+    arithmetic = "flops_in_16_bits" if known.precision.endswith("16") else "flops_without_tf32"
+    ratios = {"flops": arithmetic, "bytes": "bytes_per_s"}
+    ratios = {unit: getattr(theirs, peak) / getattr(ours, peak) for unit, peak in ratios.items()}
+    scales = np.array([ratios.get(term.split()[-1], 1) for term in rates.TERMS], float)
+    data = f"the {known.card}, scaled by the peaks"
+    return None if np.isnan(scales).any() else replace(known, data=data, rates=known.rates * scales)
 
 
 def check_on_the_community() -> dict[str, list[Any]]:

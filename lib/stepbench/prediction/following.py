@@ -24,10 +24,12 @@ from stepbench.prediction.work import Operation, Work
 from stepbench.processes import child
 from stepbench.processes.packing import unpack
 from stepbench.timing import census, phases
+from stepbench.timing.clock import Loop
 
 STEPS = 8  # after the first, which makes the optimizer's state
 MANY_OPERATIONS = 10_000  # A step with more is followed twice only.
 BACKWARD_SHARE = 0.2  # A step with less, such as one with a frozen backbone, is like inference.
+ONE_TYPE = 0.9  # A step with less of its FLOPs in one number type mixes them.
 FREE = "empty", "_unsafe_view", "_local_scalar_dense", "lift_fresh"  # These start no kernel.
 
 
@@ -113,13 +115,15 @@ def listed(
     followed = counts[-max(1, steps - 1) :]
     total = sum((each.operations for each in followed), Counter[Operation]())
     assumed = getattr(step, "assumed", {}).items()
-    notes = [f"its {it} is made up: {how}" for it, how in assumed if it != "optimizer"]
+    notes = [f"made up for its {it}: {how}" for it, how in assumed if it != "optimizer"]
     notes += getattr(step, "notes", [])
     if differ := any(each.operations != listing.operations for each in followed):
         notes.append(f"its steps differ, so this is the mean of steps 2 to {steps}")
     unknown = {name for each in followed for name in each.uncounted}
     if placing.recurrent:
         unknown.add("recurrent layers")
+    rows, items = subject.shape.partition("x")[0], getattr(step, "items", params.get("batch"))
+    accumulates = isinstance(step, Loop) and rows != str(items)
     cost = Counter[bool]()
     for operation, times in total.items():
         cost[operation.backward] += times * (operation.flops or 1)
@@ -133,13 +137,15 @@ def listed(
         convolves=totals["convolves"],
         channels_last=listing.channels_last,
         tokens=totals["tokens"],
-        items=getattr(step, "items", params.get("batch")),
+        items=items,
         held=footprint.timeline() if footprint else None,
         unknown=sorted(unknown),
         steady=bool(footprint and not differ and footprint.peaks_early()),
         compiled=bool(as_cuda.compiled),
         notes=notes,
-        words=subject.words(step, cost[True] > 0, totals["dtype"]),
+        words=subject.words(step, len(counts), cost[True] > 0, totals["dtype"]),
+        parts=subject.passes(len(counts)) if accumulates else 1,
+        mixed=max(listing.flops.values(), default=0) < ONE_TYPE * listing.flops.total(),
         tf32_products=torch.backends.cuda.matmul.fp32_precision == "tf32",
     )
 

@@ -46,6 +46,12 @@ def put(tensor: Tensor, place: str) -> Tensor:
     return tensor
 
 
+def note_loaded(tensor: Tensor) -> None:
+    """Note a batch that was made unseen. It takes memory from its first use until it is freed."""
+    if tensor.layout == torch.strided and tensor._base is None:
+        vars(tensor.untyped_storage())["loaded"] = True
+
+
 @dataclass
 class Footprint:
     """A tensor is fixed if it is a weight, a weight's gradient, or computed from those alone."""
@@ -71,6 +77,7 @@ class Footprint:
     def _block(self, tensor: Tensor, new: bool = False) -> Block:
         storage = tensor.untyped_storage()
         if (block := vars(storage).get("block")) is None:
+            new |= "loaded" in vars(storage)
             block = Block(storage.nbytes(), False, place_of(tensor), None if new else set())
             vars(storage)["block"] = block
             if new:

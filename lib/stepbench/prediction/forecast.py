@@ -23,6 +23,7 @@ RESERVED_BYTES, SPARE = 2**30, 1.05
 REACH = 2  # how far beyond the measured batches and times a prediction counts as like them
 UNLIKE_SHARE = 0.15  # of the step, in kinds of operation that the data lacks
 SLIGHT_SHARE = 0.001  # of the bytes, below which sorting does not stop a prediction
+LENDER = "H100 SXM 80GB"  # It has the most language models.
 BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 
 
@@ -43,15 +44,15 @@ def obstacle(work: Work, known: Calibration) -> str | None:
     has_bf16 = generation in catalogue.WITH_BF16 or known.precision.endswith("bf16")
     if work.dtype == "bfloat16" and not has_bf16:
         return "no bf16 hardware" if generation else "no measurements in bf16"
-    bits = BITS[str(work.dtype)]
-    if BITS[names.PRECISIONS[known.precision]] != bits or known.trains > work.trains:
-        return f"no measurements {'' if work.trains else 'of inference '}in {bits} bits"
+    bits, learns = BITS[str(work.dtype)], any(each.backward for each in work.operations)
+    if BITS[names.PRECISIONS[known.precision]] != bits or known.trains > learns:
+        return f"no measurements {'' if learns else 'of inference '}in {bits} bits"
     return None
 
 
 def _far_batch(work: Work, known: Calibration) -> bool:
     low, high = known.min_batch / REACH, known.max_batch * REACH
-    return bool(work.items and not low <= work.items <= high)
+    return bool(work.items and not low <= work.items / work.parts <= high)
 
 
 def _has_tf32(known: Calibration) -> bool:
@@ -61,8 +62,10 @@ def _has_tf32(known: Calibration) -> bool:
 def differences(work: Work, known: Calibration) -> list[str]:
     """Return the ways in which a step is unlike those behind a calibration."""
     found, low, high = [], known.min_batch, known.max_batch
-    if work.trains and not known.trains:
-        found.append("measured in inference only")
+    if work.trains != known.trains:
+        found.append("measured in inference only" if work.trains else "it is mostly inference")
+    if work.mixed:
+        found.append("it multiplies in several number types")
     if _far_batch(work, known):
         found.append(f"measured at batch {low:,}" + (f" to {high:,}" if high > low else ""))
     step = rates.seconds(_costs(work, known), rates.amounts(work))
@@ -77,6 +80,8 @@ def differences(work: Work, known: Calibration) -> list[str]:
         found.append(f"the measured steps spent little time on {most or f'{kind} kernels'}")
     if work.tokens and not known.tokens:
         found.append("no language model measured")
+    elif work.tokens and work.items and work.tokens / work.items > REACH * known.tokens:
+        found.append(f"measured at up to {known.tokens:,} tokens")
     tf32 = work.tf32 and _has_tf32(known)
     if work.dtype == "float32" and work.convolves and tf32 != known.tf32:
         found.append(f"measured with TF32 {'on' if known.tf32 else 'off'}")
@@ -121,13 +126,18 @@ def _without_folders(known: Calibration) -> str:
     return re.sub(r"/\S*", "", known.data)
 
 
-def _row(work: Work, able: list[Calibration], price: float) -> dict[str, Any]:
+def _row(
+    work: Work, able: list[Calibration], lender: Calibration | None, price: float
+) -> dict[str, Any]:
     known, amount = min(able, key=partial(_distance, work)), rates.amounts(work)
     unlike, used = differences(work, known), [known]
     # At a small batch the host hides most of a training step, so the card's own rates are poorly
     # known. Its inference then gives a second estimate, and the interval covers both.
     if known.trains and _far_batch(work, known):
         used += sorted((k for k in able if not k.trains), key=partial(_distance, work))[:1]
+    # CNNs say little of a card's matrix products and attention.
+    if lender and not known.tokens:
+        used += filter(None, [calibration.borrowed(lender, known.card)])
     times = [float(rates.seconds(_costs(work, each), amount)) for each in used]
     device, host, _ = map(float, rates.sides(_costs(work, known), amount))
     if (step := geometric_mean(times)) < (least := _least_seconds(work, known.card)):
@@ -173,10 +183,14 @@ def forecast(
             "the step computes nothing in floating point with torch; pass a model's workload"
         )
     rows, declined = [], {}
+    lenders = [
+        k for k in calibrations if k.card == LENDER and work.tokens and not obstacle(work, k)
+    ]
+    lender = min(lenders, key=partial(_distance, work), default=None)
     for card in dict.fromkeys(each.card for each in calibrations):
         own = [each for each in calibrations if each.card == card]
         if able := [each for each in own if not obstacle(work, each)]:
-            rows.append(_row(work, able, prices.get(card, math.nan)))
+            rows.append(_row(work, able, lender, prices.get(card, math.nan)))
         else:
             declined[card] = str(obstacle(work, own[0]))
     if not rows:

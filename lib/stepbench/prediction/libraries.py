@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 from torch.utils.data.dataloader import DataLoader, _SingleProcessDataLoaderIter
 
+from stepbench.prediction import footprint
 from stepbench.processes import importing
 
 
@@ -23,11 +25,15 @@ class _OnTheHost(_SingleProcessDataLoaderIter):
 
     def _next_data(self) -> Any:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            return super()._next_data()  # type: ignore[no-untyped-call]
+            batch = super()._next_data()  # type: ignore[no-untyped-call]
+            for tensor in tree_leaves(batch):
+                if isinstance(tensor, torch.Tensor):
+                    footprint.note_loaded(tensor)
+        return batch
 
 
 def _trainer(module: Any) -> None:
-    module.is_torch_bf16_gpu_available = lambda: True
+    module.is_torch_bf16_gpu_available = module.is_torch_tf32_available = lambda: True
 
 
 def _accelerate(module: Any) -> None:
@@ -36,7 +42,8 @@ def _accelerate(module: Any) -> None:
     @wraps(plain)
     def init(self: Any, *args: Any, **options: Any) -> None:
         plain(self, *args, **options)
-        self.native_amp |= self.state.mixed_precision == "fp16"
+        if self.state.mixed_precision == "fp16" and not self.native_amp:
+            self.native_amp, self.scaler = True, torch.amp.GradScaler()
 
     module.Accelerator.__init__ = init
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,10 @@ from stepbench.workloads import user_model, zoo
 
 ANSWERS = 0, 1e4  # for a step that reads a value which was never computed
 MAX_BATCHES, BATCH_TIMEOUT_S = 20, 60  # for finding the largest batch
+NEEDS_A_CARD = (
+    "it makes a call that only a real GPU can answer, such as one for events, streams or the "
+    "card's properties; leave that call out for a prediction"
+)
 
 
 def _hollow(payload: bytes, timeout: float, like: Work | None) -> Work:
@@ -73,7 +78,9 @@ def work_of(
     except MeasurementError as error:
         if error.status == "timeout" or like:
             raise
-        why = error.reason
+        if re.search("NVIDIA driver|with CUDA|CUDA GPUs", why := error.reason):
+            error.status, error.reason = "unsupported", NEEDS_A_CARD
+            raise
     try:
         with Worker(payload := packed(False)) as worker:
             work, _ = worker.call(following.follow, payload, None, timeout=allowed)
@@ -230,7 +237,7 @@ def describe(found: pd.DataFrame) -> str:
         f"Its tensors take {text.memory(found.peak_memory[0])} at their peak.",
         text.plain_table(rows, header),
         *(
-            f"{mark} Unlike this step, so the interval is wide: {why}."
+            f"{mark} Extrapolated, as the data is unlike this step: {why}."
             for why, mark in marks.items()
         ),
     ]

@@ -30,6 +30,8 @@ class Work:
     compiled: bool
     notes: list[str]
     words: str = ""  # what the step is, and what was assumed about it
+    parts: int = 1  # in which a script takes the `items` of a step; its batch is one of them
+    mixed: bool = False  # whether many of its FLOPs are not in `dtype`
     tf32_products: bool = False
     peaks: dict[float, int] = field(default_factory=dict)  # by samples, at each batch followed
     real: bool = False  # whether it needed its values, and so ran at full size
@@ -48,4 +50,4 @@ class Work:
             return None
         if fixed.max() > room:
             return 0
-        return int(((room - fixed[grows]) / growing[grows]).min() * self.items)
+        return int(((room - fixed[grows]) / growing[grows]).min() * self.items / self.parts)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from stepbench import text
 from stepbench.profiling import places, spending, timeline
 from stepbench.profiling.allocations import Allocations
 from stepbench.profiling.causes import Search
@@ -15,6 +16,7 @@ from stepbench.profiling.steps import OPERATOR, Steps
 from stepbench.profiling.tracks import NONE, innermost
 
 TOP = 8
+LAUNCH, MAX_LOST = r"Launch\w*Kernel|GraphLaunch", 0.1
 EVENT_WEIGHT = 3  # An event of the profiler costs about as much as following three Python calls.
 
 
@@ -84,6 +86,11 @@ class Analysis:
         others = set(lines[(parts == places.DATA) | sites.map(lambda site: bool(site.layer))])
         return sorted((updating & others) - {""})
 
+    def _lost_share(self) -> float:
+        launches = self.steps.within(named(self.trace.calls, LAUNCH)).link.dropna()
+        lost = ~launches.isin(self.trace.device.link)
+        return float(lost.mean()) if self.on_device and len(lost) else 0.0
+
     def fields(self) -> dict[str, Any]:
         slices, steps = self.slices, self.steps
         seconds, total = slices.seconds, float(slices.seconds.sum())
@@ -96,6 +103,14 @@ class Analysis:
         loads = any(cause["kind"] == "data" for cause in causes)
         loads |= len(named(steps.host, places.LOADER)) > 0
         waited = sum(cause["seconds"] for cause in causes if cause["kind"] == "data")
+        cautions, lost = list(steps.cautions), self._lost_share()
+        if lost > MAX_LOST:
+            queued = slices.kernel == NONE
+            causes = [cause for cause in causes if cause["kind"] in ("growth", "compiling")]
+            cautions.append(
+                f"the kernels of {text.percent(lost)} of the launches are not in the trace, so the "
+                "device was busier than it shows; record it again, and to its end"
+            )
         return {
             "step_s": total if steps.count else None,
             "device": (self.trace.cards.get(steps.device or "") or "the device") if busy else "cpu",
@@ -110,9 +125,9 @@ class Analysis:
             "communication_s": float(seconds[talks].sum()) if talks.any() else None,
             "exposed_communication_s": exposed,
             "peak_memory": self.allocations.peak(),
-            "places": self._rows() if self.places.sites.known else [],
+            "places": self._rows() if self.places.sites.known and lost <= MAX_LOST else [],
             "spent": spending.rows(slices, steps, self.places, search.waits),
             "causes": causes,
-            "cautions": list(steps.cautions),
+            "cautions": cautions,
             "outer_lines": self._outer_lines(),
         }

@@ -13,6 +13,7 @@ from stepbench.profiling.tracks import NONE, Track, innermost, outermost, pick
 
 LOADER = r"^enumerate\((?:DataLoader|DataPipe)\)#"
 OPTIMIZER = r"^Optimizer\.(?:step|zero_grad)#"
+OF_A_MODEL = "linear|conv|matmul|attention|embedding"
 MODULE = "nn.Module: "
 ENGINE = "_engine_run_backward"
 FORWARD, BACKWARD, DATA, OTHER = "forward", "backward", "data", "other"
@@ -110,8 +111,9 @@ class Places:
         self._updating = innermost(updates)
         closures = np.isin(range(len(updates)), self._updating.at(steps.nodes.start))
         self._closure_caller = np.where(closures, sites.track.at(updates.start), np.nan)
-        ends = steps.nodes.end.groupby(self._updating.at(steps.nodes.start)).max()
-        self._closure_end = ends.reindex(range(len(updates))).to_numpy(float)
+        passes = pd.concat([steps.nodes, named(steps.operators, OF_A_MODEL)])
+        ends = passes.end.groupby(self._updating.at(passes.start)).max()
+        self._closure_end = np.where(closures, ends.reindex(range(len(updates))), np.nan)
         tracks = sites.track, self._nodes, self._phases, self._engine, self._loading, self._updating
         self.changes = np.concatenate([track.times for track in tracks])
 
@@ -135,7 +137,7 @@ class Places:
         update = self._updating.at(moments)
         caller = pick(self._closure_caller, update, np.nan)
         in_closure = (layer != "") | ((site != caller) & ~np.isnan(caller))
-        # Without Python's lines, only what follows the last backward pass is surely the update.
+        # Without Python's lines, only what follows the model's last pass is surely the update.
         in_closure |= (line == "") & (moments < pick(self._closure_end, update, np.nan))
         part[self._updating.on(moments) & ~in_closure] = "optimizer"
         for name in NOT_THE_MODEL:

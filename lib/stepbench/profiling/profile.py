@@ -226,8 +226,8 @@ class Profile:
             bound = "communication"
         elif bound != _bound(self.busy_share + self.unexplained_share):
             return (
-                f"{busy}. For {text.percent(self.unexplained_share)} more it does not wait for the "
-                "host, and the trace does not show what it does, so there is no verdict."
+                f"{busy}. The trace does not show what it does for another "
+                f"{text.percent(self.unexplained_share)}, so there is no verdict."
             )
         return f"{busy}: it is bound by {bound}."
 

@@ -101,7 +101,7 @@ def _fault(error: json.JSONDecodeError) -> str:
     if re.fullmatch(r"(?s).*,\s*\0\s*[\]}].*|.*\0,\s*[\]}].*", f"{before}\0{after}"):
         return f"has a comma before a closing bracket, {where}; delete that comma"
     if error.msg == "Extra data":
-        return f"goes on after the end of its trace, {where}; keep each trace in a file of its own"
+        return f"goes on after the end of its trace, {where}; delete what follows"
     if error.msg.startswith("Unterminated") or re.fullmatch(r"[^\]}]{0,199}", after):
         return ""
     return f"is not valid JSON ({error.msg} {where}); correct that place, or record it again"

@@ -11,17 +11,19 @@ import pandas as pd
 
 from stepbench.profiling.places import DATA, Places
 from stepbench.profiling.reading import Trace, named
-from stepbench.profiling.steps import Steps
+from stepbench.profiling.steps import OPERATOR, Steps
 from stepbench.profiling.tracks import NONE, innermost, pick
 
-LIBRARY = r"(?i)^(?:void )?(?:[nr]ccl|msccl|oneccl)"  # All its kernels communicate.
+LIBRARY = (
+    r"(?i)^(?:void )?(?:[nr]ccl|msccl|oneccl)|nccl(?:Dev)?Kernel"  # All its kernels communicate.
+)
 # What an operator's or a kernel's name says if it communicates. Inductor names a kernel that
 # computes after the operators beside it.
 EXCHANGE = (
-    r"(?i)^(?!triton_|aten::|autograd::|FSDP::).*(?:c10d|^symm_mem::|^[nr]ccl:|param_comms|all_?reduce"
-    r"|all_?gather|reduce_?scatter|all_?(?:to|2)_?all|send_?recv|shmem|cross_device|deep_ep)"
+    r"(?i)^(?!triton_|aten::|autograd::|FSDP::|.*(?:matmul|gemm)).*(?:c10d(?![a-z])|^symm_mem::"
+    r"|^[nr]ccl:|param_comms|(?:(?<![a-z])all|(?-i:All))_?(?:reduce|gather|(?:to|2)_?all)"
+    r"|reduce_?scatter|send_?recv|(?:nv|roc)shmem|multimem|cross_device|deep_ep)"
 )
-LAUNCHER = r"^\w+::|^[nr]ccl:|^record_param_comms"
 PATIENCE_S = (
     1e-3  # A device that has not begun a kernel so long after its launch is busy elsewhere.
 )
@@ -42,9 +44,9 @@ def _queued(kernels: pd.DataFrame, moments: np.ndarray) -> np.ndarray:
 
 def _collectives(kernels: pd.DataFrame, host: pd.DataFrame) -> pd.DataFrame:
     """A kernel communicates if the operator that launched it does, or else if its name says so."""
-    launchers = named(host, LAUNCHER)
+    launchers = host.loc[named(host, OPERATOR).index.union(named(host, EXCHANGE).index)]
     at = pick(launchers.index, innermost(launchers).at(kernels.launch), NONE)
-    computes = np.isin(at, named(launchers, "^aten::").index)
+    computes = np.isin(at, named(launchers, "::").index)  # A compiled graph may hold either kind.
     talks = np.isin(at, named(launchers, EXCHANGE).index)
     by_name = kernels.index.isin(named(kernels, EXCHANGE).index) & ~computes
     return kernels[talks | by_name | kernels.index.isin(named(kernels, LIBRARY).index)]
