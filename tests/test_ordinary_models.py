@@ -86,7 +86,7 @@ def test_a_model_by_name_does_all_its_work_and_the_row_says_what_was_made_up():
     grid = {"model": f"{__file__}:Language", "input": "7", "batch": 4, "device": "cpu"}
     (row,) = sb.sweep(cnn.build, grid, seconds=0.01, progress=False).itertuples()
     assert row.flops == 3 * 2 * 4 * 7 * 8 * 50
-    assert "momentum SGD" in row.assumed and row.assumed in row.cautions
+    assert "AdamW" in row.assumed and row.assumed in row.cautions
 
 
 def test_a_step_that_leaves_parameters_out_is_a_caution():

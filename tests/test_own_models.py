@@ -125,7 +125,7 @@ def test_any_example_gives_the_step_that_one_would_write(example):
     torch.manual_seed(0)
     ours = run(sb.workload(Transformer, example, target=IDS, device="cpu")())
     torch.manual_seed(0)
-    optimizer = steps.sgd((model := Transformer()).parameters())
+    optimizer = torch.optim.AdamW((model := Transformer()).parameters(), 1e-4)
 
     def step():
         optimizer.zero_grad()
@@ -149,7 +149,8 @@ def test_a_workload_sweeps_and_leaves_the_users_model_alone():
 
 
 def test_nothing_is_left_on_the_host():
-    step = user_model.build(user_model.parts_of(Transformer, {"input_ids": IDS}), "train", "meta")
+    parts = user_model.parts_of(Transformer, {"input_ids": IDS}, optimizer="momentum")
+    step = user_model.build(parts, "train", "meta")  # AdamW would count its steps on the host.
     assert census.take(step)["devices"] == ["meta"]
 
 

@@ -287,6 +287,7 @@ notes.append((libc.fchownat(-100, b"", 1, 1, 0x1000), ctypes.get_errno()))  # AT
 
 
 def test_a_script_that_has_lost_its_gpu_is_not_timed_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTORCH_NVML_BASED_CUDA_CHECK", raising=False)  # Lightning sets it.
     script = write(tmp_path, f"{TOP}torch.cuda.device_count = lambda: 1\n{LOOP}")
     assert follow(script, 2)["script"]["trains"]  # Its GPU does not work outside either.
     monkeypatch.setattr(machine, "device", lambda name="auto": "cuda:0")
