@@ -184,3 +184,9 @@ def test_flex_attention_is_counted_with_its_window():
     for mask, keys in ((None, 512), (window, 32)):
         forward = torch.no_grad()(lambda x: flex_attention(*[x.detach()] * 3, block_mask=mask))  # noqa: B023
         assert attending(forward) == (pytest.approx(keys / 3), [])
+
+    def by_score(score, b, h, q, k):
+        return torch.where((q >= k) & (q - k < 32), score, -torch.inf)
+
+    forward = torch.no_grad()(lambda x: flex_attention(*[x.detach()] * 3, by_score))
+    assert attending(forward) == (pytest.approx(32 / 3), [])

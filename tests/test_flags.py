@@ -80,6 +80,7 @@ def as_torch_tells():
         backends.cuda.preferred_blas_library().name,
         backends.cuda.preferred_linalg_library().name,
         torch.get_autocast_dtype("cuda"),
+        torch._dynamo.eval_frame._stance.stance,
     ]
 
 
@@ -94,6 +95,7 @@ WAYS = {
     "oneDNN": partial(setattr, backends.mkldnn.conv, "fp32_precision", "bf16"),
     "warn only": partial(torch.use_deterministic_algorithms, True, warn_only=True),
     "no NaN": partial(torch.set_anomaly_enabled, True, False),
+    "stance": partial(torch.compiler.set_stance, "force_eager"),
     "autocast": partial(torch.set_autocast_dtype, "cuda", torch.bfloat16),
 }
 

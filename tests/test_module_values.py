@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+import torch
 
 import stepbench as sb
 from stepbench.jobs import remote
@@ -15,7 +16,7 @@ from stepbench.processes.worker import Worker
 from stepbench.workloads import transformer
 
 SETTINGS = """
-import argparse, dataclasses, enum, functools, logging, threading
+import argparse, concurrent.futures, dataclasses, enum, functools, logging, threading
 from os import environ
 from sys import stdout
 import numpy as np, torch
@@ -51,6 +52,17 @@ locked, log = {"n": 1, "lock": threading.Lock()}, logging.getLogger("mine")
 torch.manual_seed(0)
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), 1)
+torch.seed()
+hooked, seen = torch.nn.Linear(1, 1), {}
+hooked.register_forward_hook(lambda *_: seen.update(forward=True))
+hooked.weight.register_post_accumulate_grad_hook(lambda _: seen.update(backward=True))
+hooked.compile(backend=lambda graph, _: seen.update(compiled=True) or graph)
+buffer = np.zeros(1)
+view, pool, made = torch.from_numpy(buffer), concurrent.futures.ThreadPoolExecutor(1), None
+def lazily():
+    global made
+    made = made or {"lock": threading.Lock()}
+    return len(made)
 """
 WORK = """
 from {0} import *
@@ -141,6 +153,30 @@ def test_values_in_a_circle_of_sets_are_sent(work):
     work.settings.ring = (one := work.Config(), other := work.Config())
     one.peers, other.peers = {other}, {one}
     assert in_worker(work.read, expression="settings.ring[1].peers == {settings.ring[0]}")
+
+
+def test_a_model_with_other_weights_keeps_its_hooks_and_gets_the_callers_weights(work):
+    work.buffer[0] = 2
+    ran = "hooked(torch.ones(1)).backward(), sorted(seen), hooked.weight.item()"
+    _, seen, weight = in_worker(work.read, expression=ran)
+    assert (seen, weight) == (["backward", "compiled", "forward"], work.hooked.weight.item())
+    assert in_worker(work.read, expression="(view.item(), buffer.fill(3), view.item())[::2]") == (
+        2,
+        3,
+    )
+    work.hooked.extra = 1
+    with pytest.raises(sb.MeasurementError, match=r"\.hooked is not what a fresh import"):
+        in_worker(work.read, expression=ran)
+
+
+def test_what_the_caller_has_only_used_is_not_refused(work):
+    work.pool.submit(work.lazily).result()
+    assert in_worker(work.read, expression="pool.submit(lazily).result()") == 1
+
+
+def test_any_callable_may_replace_a_function(work):
+    work.settings.helper, work.default.n = torch.nn.Linear(1, 2), 2
+    assert in_worker(work.read, expression="settings.helper.out_features, default.n") == (2, 2)
 
 
 def test_a_credential_that_was_sent_is_masked(work):

@@ -8,7 +8,7 @@ import pytest
 import stepbench as sb
 from checked import judge
 from followed import SCRIPTS, contents, example, follow, write
-from stepbench.cli import main
+from stepbench.cli import main, watch
 from stepbench.processes.packing import prepared
 from stepbench.results import case_stats
 from stepbench.stats import Estimate
@@ -318,3 +318,9 @@ def test_watch_calls_noisy_only_the_interval_that_it_shows(train, monkeypatch, c
         monkeypatch.setattr(case_stats, "loop_time", lambda case: Estimate(1, 1 / high, high))  # noqa: B023
         assert main(["watch", "--seconds=0.1", "train.py"]) == 0
         assert ("wider than ±20%" in capfd.readouterr().out) == is_noisy
+
+
+def test_watch_says_which_phases_may_lie_in_other():
+    assert watch._not_found({"data": 1, "forward": 9, "optimizer": 1, "other": 9}, True) == []
+    absent, partly = watch._not_found({"data": 1, "forward": 0.1, "other": 9}, True)
+    assert "other: optimizer." in absent and "only in part" in partly and "forward" in partly

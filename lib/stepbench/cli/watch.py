@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from stepbench.profiling.findings import Finding
 
 SHOWN_RANKS = 8
+SLIVER = 0.05  # of the phase `other`
 SHORT_STEP_S = 0.005
 SHORT_STEP = (
     "the shares are rough in a step this short, since marks add 0.1 to 0.3 ms to the steps that "
@@ -46,12 +47,21 @@ def _phase_table(found: "sb.Measurement", ranks: list[dict[str, Any]]) -> str:
     header = ["", "mean", "", *(f"rank {rank['rank']}" for rank in shown)] if ranks else []
     table, lines = text.plain_table(rows, header), scripts.line_rows(found.details)
     table = f"{table}\n{text.plain_table(lines)}" if lines else table
-    expected = ["data", "forward"] + ["optimizer"] * found.details["script"]["trains"]
-    if spent.keys() <= {*USUAL_PHASES, "other"} and (
-        lost := [n for n in expected if n not in spent]
-    ):
-        table += f"\nNot found, and so part of other: {text.listed(lost)}. sb.phase can mark it."
-    return table
+    return "\n".join([table, *_not_found(spent, found.details["script"]["trains"])])
+
+
+def _not_found(spent: dict[str, float], trains: bool) -> list[str]:
+    """Say which of the usual phases may lie in `other`, unless the script marks its own."""
+    if not spent.keys() <= {*USUAL_PHASES, "other"}:
+        return []
+    passes, other = ["forward", "optimizer"] if trains else ["forward"], spent.get("other", 0)
+    lost = {
+        "Not found, and so part of other": [n for n in ("data", *passes) if n not in spent],
+        "Perhaps found only in part, with the rest in other": [
+            name for name in passes if spent.get(name, math.inf) < SLIVER * other
+        ],
+    }
+    return [f"{how}: {text.listed(n)}. sb.phase can mark it." for how, n in lost.items() if n]
 
 
 def run(args: argparse.Namespace) -> int:

@@ -7,13 +7,16 @@ import os
 import pickle
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
 
 from stepbench import inputs, masking
 from stepbench.errors import InputError
@@ -22,7 +25,19 @@ from stepbench.processes.digests import Definition, Digest
 
 OURS = "stepbench.workloads."
 IMPORTS = re.compile(rb"^.*import.*$", re.MULTILINE)
-DEFINITIONS = re.compile(rb"^\s*def (\w+)", re.MULTILINE)
+# The objects of these packages belong to one process, and the worker keeps its own.
+OF_A_PROCESS = {
+    "asyncio",
+    "concurrent",
+    "multiprocessing",
+    "queue",
+    "socket",
+    "tempfile",
+    "threading",
+}
+# What torch leaves out when it pickles a module, a tensor or an optimizer.
+NOT_PICKLED = ["_compiled_call_impl", "_post_accumulate_grad_hooks"]
+NOT_PICKLED += ["_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"]
 UNSENDABLE = (
     "{} is not what a fresh import gives it, and cannot be sent to the process that measures; "
     "set it in the module's file, or inside the function that builds the step"
@@ -37,26 +52,82 @@ _first_seen: dict[str, tuple[object, bytes]] = {}  # each module's spec and sour
 class Group(NamedTuple):
     """Values that share objects, as a model and its optimizer do, and so travel together."""
 
-    digests: dict[Place, str]
+    digests: dict[Place, tuple[str, str]]  # of each value's outline, and of its arrays' contents
     pickled: bytes | None
     refusal: str
+    whole: bool  # whether the pickle holds all that they are
+    lazy: bool  # whether their module's own functions set them
 
 
 class _Value(Digest):
-    """`held` has the objects in it that could change."""
+    """The digest of a value's outline, which leaves out what its tensors and arrays contain.
+
+    Attributes:
+        arrays: Those tensors and arrays.
+        held: The objects in it that could change.
+        whole: Whether a pickle would keep all of it.
+    """
 
     def _take(self, root: Any) -> None:
+        self.arrays: list[Any] = []
+        self.whole = True
         super()._take(root)
         fixed = Definition | ModuleType | Enum
         self.held = {key: it for key, (_, it) in self._seen.items() if not isinstance(it, fixed)}
 
+    def digests(self) -> tuple[str, str]:
+        return self.digest, Digest(self.arrays).digest
+
     def _definition(self, thing: Definition) -> Iterator[Any]:
         yield from super()._definition(thing)
-        if isinstance(thing, FunctionType):  # A wrapper takes the name of what it wraps.
-            yield thing.__code__.co_qualname
+        if isinstance(thing, FunctionType):
+            yield thing.__code__.co_qualname  # A wrapper takes the name of what it wraps.
+            used = map(thing.__globals__.get, thing.__code__.co_names)
+            if "<" in thing.__qualname__ and thing.__module__ != "__main__":
+                self.whole &= not any(type(each) in (dict, list, set) for each in used)
+
+    def _tensor(self, tensor: Any, torch: ModuleType) -> Iterator[Any]:
+        self.arrays.append(tensor)
+        self.whole &= not tensor._backward_hooks
+        yield len(tensor._backward_hooks or ())
+        yield str((tensor.shape, tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad))
 
     def _parts(self, value: Any) -> Iterator[Any]:
-        return iter(()) if value is os.environ or value is sys.modules else super()._parts(value)
+        package = type(value).__module__.partition(".")[0]
+        if value is os.environ or value is sys.modules or package in OF_A_PROCESS:
+            return
+        if type(value) is OrderedDict and all(map(_is_a_hook, value.items())):
+            yield from value.values()
+            return
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            self.arrays.append(value)
+            yield str((value.shape, value.dtype))
+            return
+        if any(kind.__module__.startswith("torch") for kind in type(value).__mro__):
+            dropped = [name for name in NOT_PICKLED if _has(value, name)]
+            self.whole &= not dropped
+            yield from dropped
+        yield from super()._parts(value)
+
+
+def _is_a_hook(entry: tuple[Any, Any]) -> bool:
+    """torch keeps a hook, and its options, under a number that is another in each process."""
+    return type(entry[0]) is int and (callable(entry[1]) or entry[1] is True)
+
+
+def _has(value: Any, name: str) -> bool:
+    try:
+        return bool(object.__getattribute__(value, name))
+    except AttributeError:
+        return False
+
+
+def _wraps(value: Any, name: str, depth: int = 3) -> bool:
+    """Whether a decorator has made this of the function with that name, as Triton's does."""
+    if isinstance(value, FunctionType):
+        return value.__name__ == name
+    inner = list(getattr(value, "__dict__", {}).values()) if callable(value) and depth else []
+    return any(_wraps(each, name, depth - 1) for each in inner)
 
 
 def _source(module: ModuleType) -> bytes:
@@ -78,6 +149,8 @@ def _inside(owner: Any, place: Place) -> Iterator[tuple[Place, Any]]:
             elif isinstance(value, FunctionType):
                 for defaults in ("__defaults__", "__kwdefaults__"):
                     yield (*at, defaults), getattr(value, defaults)
+                public = ((n, it) for n, it in vars(value).items() if not n.startswith("_"))
+                yield from (((*at, n), it) for n, it in public if not callable(it))
 
 
 def values_of(module: ModuleType) -> dict[Place, Any]:
@@ -130,23 +203,25 @@ def gather(payload: bytes, dumps: Callable[[Any], bytes]) -> list[Group]:
     sources = _reachable(payload)
     edited = {module.__name__ for module, text in sources.items() if _is_edited(module, text)}
     values = {place: value for module in sources for place, value in values_of(module).items()}
-    # What a decorator has made of a function, such as a Triton kernel, is code with caches.
-    defined = {name.decode() for text in sources.values() for name in DEFINITIONS.findall(text)}
-    groups: list[tuple[dict[int, Any], dict[Place, str]]] = []
+    text = b"\n".join(sources.values()).decode(errors="replace")
+    lazy = set(re.findall(r"\w+", " ".join(re.findall(r"(?m)^\s*global (.*)", text))))
+    groups: list[tuple[dict[int, Any], dict[Place, _Value]]] = []
     for place, value in values.items():
-        if place[-1] in defined and callable(value) and not isinstance(value, Definition | partial):
-            continue
-        held, digests = (own := _Value(value)).held, {place: own.digest}
+        if not isinstance(value, Definition) and _wraps(value, place[-1]):
+            continue  # It is code, and may hold a cache of compiled kernels.
+        held, members = (own := _Value(value)).held, {place: own}
         for other in [group for group in groups if not held.keys().isdisjoint(group[0])]:
             groups.remove(other)
-            held, digests = held | other[0], digests | other[1]
-        groups.append((held, digests))
+            held, members = held | other[0], members | other[1]
+        groups.append((held, members))
     found = []
-    for _, digests in groups:
-        pickled, stale = None, any(place[0] in edited for place in digests)
+    for _, members in groups:
+        pickled, stale = None, any(place[0] in edited for place in members)
         with suppress(Exception):  # Only a value that differs and is used has to be sent.
-            pickled = None if stale else dumps({place: values[place] for place in digests})
-        found.append(Group(digests, pickled, EDITED if stale else UNSENDABLE))
+            pickled = None if stale else dumps({place: values[place] for place in members})
+        digests = {place: each.digests() for place, each in members.items()}
+        whole, is_lazy = all(it.whole for it in members.values()), {p[-1] for p in members} <= lazy
+        found.append(Group(digests, pickled, EDITED if stale else UNSENDABLE, whole, is_lazy))
     return found
 
 
@@ -173,18 +248,17 @@ def _put(place: Place, value: Any) -> None:
 
 def adopt(groups: list[Group]) -> None:
     """In a worker, give each module the caller's values as soon as it has been imported."""
-    done, loaded = set[str](), dict[int, dict[Place, Any]]()
+    done, replaced = set[str](), dict[int, dict[Place, Any]]()
 
     def change(module: ModuleType) -> None:
         done.add(module.__name__)
         own = values_of(module)
         masking.remember({place[-1]: it for place, it in own.items() if type(it) is str})
         for group in groups:
-            places = (place for place in group.digests if place[0] == module.__name__)
-            same = (p in own and _Value(own[p]).digest == group.digests[p] for p in places)
-            if id(group) not in loaded and not all(same):
-                loaded[id(group)] = _unpickled(group, own)
-            for place, value in loaded.get(id(group), {}).items():
+            places = [place for place in group.digests if place[0] == module.__name__]
+            if id(group) not in replaced and not _filled(group, places, own):
+                replaced[id(group)] = _replacements(group, own)
+            for place, value in replaced.get(id(group), {}).items():
                 if place[0] in done:
                     _put(place, value)
 
@@ -192,15 +266,44 @@ def adopt(groups: list[Group]) -> None:
         importing.after(name, change)
 
 
-def _unpickled(group: Group, own: dict[Place, Any]) -> dict[Place, Any]:
+def _unpickled(group: Group) -> dict[Place, Any]:
     values = {}
     with suppress(Exception):
         values = pickle.loads(group.pickled or b"")
     masking.remember({place[-1]: it for place, it in values.items() if type(it) is str})
-    for place, digest in group.digests.items():
+    return values
+
+
+def _filled(group: Group, places: list[Place], own: dict[Place, Any]) -> bool:
+    """If only the contents of arrays differ, as random weights do, copy those and return true.
+
+    The worker's own objects then keep their hooks, their compilation and what they share.
+    """
+    ours = {place: _Value(own[place]) for place in places if place in own}
+    if any(p not in ours or ours[p].digest != group.digests[p][0] for p in places):
+        return False
+    differing = [place for place in places if ours[place].digests() != group.digests[place]]
+    theirs = _unpickled(group) if differing else {}
+    try:
+        for place in differing:
+            for old, new in zip(ours[place].arrays, _Value(theirs[place]).arrays, strict=True):
+                if isinstance(old, np.ndarray):
+                    old[...] = new
+                else:
+                    old.detach().copy_(new.detach())
+    except (KeyError, ValueError, RuntimeError):
+        return False
+    return True
+
+
+def _replacements(group: Group, own: dict[Place, Any]) -> dict[Place, Any]:
+    values = _unpickled(group) if group.whole else {}
+    if not values and group.lazy and all(own.get(place) is None for place in group.digests):
+        return {}  # The module makes them when they are first needed.
+    for place, (outline, _) in group.digests.items():
         value = values.get(place)
         # A function that bears another's name is pickled as that name.
         mistaken = isinstance(value, FunctionType) and value is own.get(place)
-        if place not in values or (mistaken and _Value(value).digest != digest):
+        if place not in values or (mistaken and _Value(value).digest != outline):
             values[place] = _Refused(group.refusal.format(".".join(place)))
     return values

@@ -18,6 +18,7 @@ from stepbench.errors import Ended, StepbenchError
 from stepbench.scripts import rhythm, statements
 from stepbench.scripts.hooks import (
     BACKWARD,
+    CLEAR,
     DATA,
     EPOCH,
     EVERY_KIND,
@@ -63,12 +64,18 @@ class Feeding:
     def __init__(self) -> None:
         self.sizes: dict[tuple[int, str], list[int]] = defaultdict(list)  # by module and by place
         self.has_input = False
+        self.loaded: set[torch.Size] = set()  # the shapes of one sample, as DataLoaders gave them
+
+    def drew(self, batch: Any, size: int | None) -> None:
+        if (tensor := _first_tensor([], batch)) is not None and not tensor.is_nested:
+            self.loaded |= {tensor.shape[1:]} if tensor.shape[:1] == (size,) else set()
 
     def given(self, key: int, args: Any, options: Any) -> None:
         if (tensor := _first_tensor(args, options)) is not None and tensor.ndim:
             self.has_input = True
             self.sizes[key, "rows"].append(tensor.size(0))
-            if tensor.ndim > 1 + tensor.is_floating_point() and not tensor.is_nested:
+            is_sequence = tensor.ndim > 1 + tensor.is_floating_point() and not tensor.is_nested
+            if is_sequence and tensor.shape[1:] not in self.loaded:
                 self.sizes[key, "after the sequence"].append(tensor.size(1))
         if args and isinstance(args[0], list | tuple):  # as a detector takes its images
             self.sizes[key, "listed"].append(len(args[0]))
@@ -325,6 +332,8 @@ class Stepper:
             self.passes.add(True)
             self.repeating = state.in_closure  # A closure goes over the same batch again.
             self._close(BACKWARD)
+        if kind == CLEAR and self.beat.closer == BACKWARD:
+            return False  # The update is by hand, and clearing alone is not its phase.
         return learning or kind not in (EPOCH, DATA, TRANSFER)
 
     def _add_loss(self, loss: Tensor | None) -> None:
@@ -347,7 +356,7 @@ class Stepper:
             if not self.bare and (key := self.names.of(thing)) >= 0:
                 self.feeding.returned(key, result)
         if kind == DATA and not self.bare:
-            size = _batch_size(thing, result)
+            self.feeding.drew(result, size := _batch_size(thing, result))
             if self.beat.samples == LOADER and size and self.trains:
                 self._load(id(thing._dataset), size)
             elif self.beat.samples == LOADER:

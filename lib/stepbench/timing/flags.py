@@ -8,7 +8,9 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch import multiprocessing
 from torch.backends import cuda, cudnn, mha, opt_einsum
+from torch.distributions import Distribution
 from torch.utils._config_module import ConfigModule
 
 Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # a getter and a setter
@@ -136,6 +138,17 @@ def _levels(on: Callable[[], bool], more: Callable[[], bool], word: str) -> Call
     return lambda: on() and (word if more() else True)
 
 
+def _stance() -> str:
+    """Importing the compiler takes seconds, and until then it has its defaults."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames._stance.stance if frames else "default"
+
+
+def _backend() -> Any:
+    is_known = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "get_default_backend")
+    return torch.compiler.get_default_backend() if is_known else "inductor"
+
+
 def _configs() -> dict[str, Any]:
     """Return the settings of the compiler and its like that are not at their defaults."""
     found = {}
@@ -194,6 +207,16 @@ SETTINGS: dict[str, Setting] = {
     "mha_fastpath": (mha.get_fastpath_enabled, mha.set_fastpath_enabled),
     "opt_einsum": _attribute(opt_einsum, "enabled"),
     "opt_einsum_strategy": _attribute(opt_einsum, "strategy"),
+    "validate_args": (lambda: Distribution._validate_args, Distribution.set_default_validate_args),
+    "sharing": (multiprocessing.get_sharing_strategy, multiprocessing.set_sharing_strategy),
+    **{
+        name: tuple(
+            getattr(torch.__future__, f"{verb}_{name}_on_conversion") for verb in ("get", "set")
+        )
+        for name in ("swap_module_params", "overwrite_module_params")
+    },
+    "stance": (_stance, torch.compiler.set_stance),
+    "default_backend": (_backend, lambda it: torch.compiler.set_default_backend(it)),
     COMPILER: (_configs, _set_configs),
 }
 
@@ -214,7 +237,7 @@ def stored() -> dict[str, Any]:
         simple = isinstance(value, bool | int | float | str | None)
         return value if simple else getattr(value, "__qualname__", type(value).__qualname__)
 
-    found = read()
+    found = read() | {"default_backend": plain(_backend())}
     return found | {name.replace(":", "."): plain(v) for name, v in found.pop(COMPILER).items()}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.flex_attention import flex_attention, flex_attention_backward
+from torch._library.custom_ops import OPDEFS
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
@@ -93,8 +94,8 @@ def has_no_products(func: Any) -> bool:
     if func.is_view or torch.Tag.pointwise in func.tags:
         return True
     name = func.overloadpacket.__name__
-    is_shipped = re.fullmatch(SHIPPED, func.namespace) is not None
-    return is_shipped and (
+    is_shipped = re.fullmatch(SHIPPED, func.namespace) and func._name not in OPDEFS
+    return bool(is_shipped) and (
         name.startswith(("upsample", "_upsample")) or not re.search(PRODUCTS, name)
     )
 

@@ -45,7 +45,12 @@ def _of_flex(given: dict[str, Any]) -> Window:
     sees, buffers = given["block_mask"][-1], given.get("mask_mod_other_buffers", ())
     grid = [each.view(-1, *[1] * (3 - at)) for at, each in enumerate(places)]
     seen = sees(*grid, *buffers)
-    return _of_seen(seen.expand(*seen.shape[:-1], keys), skips=True)
+    change, buffers = (
+        given.get("score_mod") or given["fw_graph"],
+        given.get("score_mod_other_buffers", ()),
+    )
+    kept = change(query.new_zeros(1, 1, 1, keys), *grid, *buffers) > HIDDEN
+    return _of_seen(seen & kept, skips=bool(kept.all()))
 
 
 def of_attention(given: dict[str, Any]) -> Window:
@@ -68,5 +73,5 @@ def hides_keys(scores: Tensor) -> bool:
     """Whether the input of a softmax is that of an attention under more than a causal mask."""
     if scores.ndim < 3 or scores.is_meta or scores.is_nested or min(scores.shape[-2:]) < 2:
         return False
-    window = _of_mask(scores[(0,) * (scores.ndim - 2)]) if scores.numel() else Window()
+    window = _of_mask(scores[:, :1] if scores.ndim > 3 else scores) if scores.numel() else Window()
     return window.share < 1 or not window.is_all
