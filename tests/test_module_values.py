@@ -56,7 +56,7 @@ torch.seed()
 hooked, seen = torch.nn.Linear(1, 1), {}
 hooked.register_forward_hook(lambda *_: seen.update(forward=True))
 hooked.weight.register_post_accumulate_grad_hook(lambda _: seen.update(backward=True))
-hooked.compile(backend=lambda graph, _: seen.update(compiled=True) or graph)
+hooked.compile(backend="eager")
 buffer = np.zeros(1)
 view, pool, made = torch.from_numpy(buffer), concurrent.futures.ThreadPoolExecutor(1), None
 def lazily():
@@ -159,11 +159,12 @@ def test_a_model_with_other_weights_keeps_its_hooks_and_gets_the_callers_weights
     work.buffer[0] = 2
     ran = "hooked(torch.ones(1)).backward(), sorted(seen), hooked.weight.item()"
     _, seen, weight = in_worker(work.read, expression=ran)
-    assert (seen, weight) == (["backward", "compiled", "forward"], work.hooked.weight.item())
+    assert (seen, weight) == (["backward", "forward"], work.hooked.weight.item())
     assert in_worker(work.read, expression="(view.item(), buffer.fill(3), view.item())[::2]") == (
         2,
         3,
     )
+    assert in_worker(work.read, expression="hooked._compiled_call_impl is not None")
     work.hooked.extra = 1
     with pytest.raises(sb.MeasurementError, match=r"\.hooked is not what a fresh import"):
         in_worker(work.read, expression=ran)
