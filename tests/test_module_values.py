@@ -57,7 +57,7 @@ hooked, seen = torch.nn.Linear(1, 1), {}
 hooked.register_forward_hook(lambda *_: seen.update(forward=True))
 hooked.weight.register_post_accumulate_grad_hook(lambda _: seen.update(backward=True))
 hooked.compile(backend="eager")
-buffer = np.zeros(1)
+buffer, compiled_function = np.zeros(1), np.random.default_rng
 view, pool, made = torch.from_numpy(buffer), concurrent.futures.ThreadPoolExecutor(1), None
 def lazily():
     global made

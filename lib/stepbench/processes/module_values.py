@@ -93,7 +93,7 @@ class _Value(Digest):
         yield str((tensor.shape, tensor.dtype, tensor.device, tensor.layout, tensor.requires_grad))
 
     def _parts(self, value: Any) -> Iterator[Any]:
-        package = type(value).__module__.partition(".")[0]
+        package = str(type(value).__module__).partition(".")[0]  # Cython's may be no text.
         if value is os.environ or value is sys.modules or package in OF_A_PROCESS:
             return
         if type(value) is OrderedDict and all(map(_is_a_hook, value.items())):
@@ -103,7 +103,7 @@ class _Value(Digest):
             self.arrays.append(value)
             yield str((value.shape, value.dtype))
             return
-        if any(kind.__module__.startswith("torch") for kind in type(value).__mro__):
+        if any(str(kind.__module__).startswith("torch") for kind in type(value).__mro__):
             dropped = [name for name in NOT_PICKLED if _has(value, name)]
             self.whole &= not dropped
             yield from dropped

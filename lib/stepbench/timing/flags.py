@@ -119,9 +119,11 @@ def _reduction(dtype: str) -> Setting:
     name = f"cublas_allow_{dtype}_reduced_precision_reduction"
     get, put = getattr(C, f"_get_{name}"), getattr(C, f"_set_{name}")
     words = {(True, True): True, (False, True): False, (False, False): "no split"}
-    return lambda: words.get(
-        get(), get()
-    ), lambda v: put(False, False) if v == "no split" else put(v)
+
+    def choose(how: bool | str) -> object:
+        return put(False, False) if how == "no split" else put(how)
+
+    return lambda: words.get(get(), get()), choose
 
 
 def _library(name: str) -> Setting:
