@@ -50,9 +50,12 @@ class Device:
         return end.reached_at - start.reached_at
 
 
-def install(asynchronous=False, has_events=True):
+SHARED = Host()  # for a case and its twin, which have one clock
+
+
+def install(asynchronous=False, has_events=True, host=None):
     """Call it in a workload's build. The worker's clock then follows the simulated host."""
-    host = Host()
+    host = host or Host()
     device = Device(host, has_events=has_events)
     for frame, _ in traceback.walk_stack(None):
         clock = frame.f_locals.get("clock") or getattr(frame.f_locals.get("self"), "clock", None)

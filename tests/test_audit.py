@@ -56,7 +56,8 @@ def test_the_catalogue_agrees_with_torchvision():
     ("planted", "expected"),
     [
         ({}, set()),
-        ({"times": scaled(0.1)}, {("rate", "wrong"), ("rate", "unusual")}),
+        ({"times": scaled(0.1)}, {("rate", "wrong")}),
+        ({"times": scaled(0.2)}, {("rate", "wrong"), ("rate", "unusual")}),
         ({"times": scaled(0.1), "card": "Newer"}, set()),
         ({"times": scaled(1e-4), "card": "Newer"}, {("rate", "wrong")}),
         ({"times": scaled(1, resnet18=9)}, {("family", "wrong"), ("family", "unusual")}),

@@ -121,3 +121,9 @@ def test_the_study_adds_only_the_copy_to_a_named_models_step():
     ours = census.take(cnn.build(**SMALL | {"device": "meta"}))
     theirs = census.take(sb.workload(**SMALL)(device="meta"))
     assert (ours["flops"], ours["transfers"], theirs["transfers"]) == (theirs["flops"], 1, 0)
+
+
+@pytest.mark.parametrize("typed", ["ResNet-50", "resnet_50", "RESNET50"])
+def test_a_name_as_papers_write_it_suggests_ours(typed):
+    with pytest.raises(sb.InputError, match="did you mean 'resnet50'"):
+        sb.sweep(cnn.build, {"model": typed})

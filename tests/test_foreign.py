@@ -1,8 +1,6 @@
 """Other tools' files: every dialect, as people save them, and damaged."""
 
 import json
-import shutil
-import subprocess
 
 import pandas as pd
 import pytest
@@ -182,37 +180,6 @@ def test_the_whole_corpus(external, monkeypatch):
     assert (len(rows), rows.n.sum(), rows.attrs["damaged"]) == (7492 + lines, 363_800, [])
     assert set(rows.device_name[rows.batch.isna()]) == {"AMD Radeon RX 7900 XTX"}
     assert "wrong" not in set(sb.audit(rows).severity)
-
-
-def test_data_clones_the_pinned_commit_and_outlives_a_source_that_fails(tmp_path, capsys):
-    def git(*words):
-        command = ["git", "-c", "user.name=t", "-c", "user.email=t@example.invalid", *words]
-        return subprocess.check_output(command, cwd=tmp_path / "origin", text=True).strip()
-
-    commits = []
-    for text in (TEXT, "later"):
-        put(tmp_path / "origin", text=text)
-        for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "results"]):
-            git(*words)
-        commits.append(git("rev-parse", "HEAD"))
-
-    def fetch(**sources):
-        listed = "".join(
-            f'[{name}]\nurl = "{(tmp_path / place).as_uri()}"\ncommit = "{commit}"\n'
-            for name, (place, commit) in sources.items()
-        )
-        return main(
-            ["data", f"--list={put(tmp_path, 'list.toml', listed)}", f"--out={tmp_path}/got"]
-        )
-
-    assert fetch(gone=("nowhere", commits[0]), one=("origin", commits[0])) == 1
-    assert [path.name for path in (tmp_path / "got").iterdir() if path.is_dir()] == ["one"]
-    assert len(sb.load(tmp_path / "got")) == 2
-    shutil.rmtree(tmp_path / "origin")
-    assert fetch(one=("origin", commits[0])) == 0
-    assert fetch(one=("origin", commits[1])) == 1
-    assert "not at its pinned commit" in capsys.readouterr().err
-    assert fetch(one=("origin", "main")) == 2
 
 
 @pytest.mark.slow

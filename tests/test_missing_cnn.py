@@ -46,7 +46,7 @@ def test_the_cnn_page_after_a_first_pass_speaks_of_its_one_model(run):
     assert list(shown.figures) == ["step-time", "phases", "share-of-peak", "memory"]
     assert shown.figures["step-time"].count("✕ postponed") == 16
     assert shown.finding.sentence.endswith(
-        "(resnet50). 16 of this page's 18 measurements are postponed."
+        "(resnet50; 1.06 to 2.42 s). 16 of this page's 18 measurements are postponed."
     )
     assert ABSENT in shown.text and "bound by" not in shown.text
 
@@ -95,7 +95,7 @@ def test_a_missing_part_of_scaling_costs_only_its_own_section(run, plan, opening
     shown = page("02_scaling", run)
     assert shown.finding.sentence.startswith(opening)
     assert list(shown.figures) == figures and ABSENT in shown.text
-    assert any(table.startswith("where") for table in shown.tables)  # the published DGX table
+    assert any("4 GPUs" in table for table in shown.tables)  # the published DGX table
     assert shown.finding.claim.why == "it needs four GPUs and the full profile"
 
 

@@ -62,7 +62,7 @@ def postpone(run, prefix, chosen=lambda params: True):
         ("sgd", "mnist", "mnist", None),
         ("ani", "data", "phases", None),
         ("ani", "step energy+force", "", "For a step on energy at"),
-        ("ani", "step", "speedups phases", "After 6 epochs"),
+        ("ani", "step", "speedups phases", "Not measured: the step on forces"),
         ("ani", "batch", "batch", None),
         ("ani", "learn", "learning", None),
         ("ani", "learn reference", "", None),

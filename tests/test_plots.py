@@ -112,3 +112,13 @@ def test_awkward_numbers_are_drawn_as_they_are():
         lines(frame, x="name", y="y", title="")
     (axes,) = shares(frame.assign(step_s=10, phase_a_s=[1, None]), y="name", title="").axes
     assert [words.get_text() for words in axes.texts] == ["90%", "✕ its phases are not known"]
+
+
+def test_a_label_sits_by_its_dot_and_the_axis_ends_with_the_data():
+    frame = pd.DataFrame({"card": ["a", "b"], "step_s": [0.1, 1], "step_s_low": [0.05, 0.99]})
+    frame["step_s_high"], frame["step_s_note"] = [0.5, 1.01], [None, "a very long note indeed"]
+    figure = dots(frame, x="step_s", y="card", title="")
+    figure.arrange(canvas.NARROW)
+    (axes,) = figure.axes
+    assert [label.xy[0] for label in axes.texts] == approx([100, 1010])
+    assert axes.get_xlim()[1] > 3000 and max(axes.get_xticks()) == 1000

@@ -65,6 +65,8 @@ def test_only_a_clear_and_large_excess_makes_a_straggler():
     assert (rank, excess) == (2, approx(2, abs=0.15)) and typical != 2
     even[1, 7] += 100  # one stall, as when the system runs something else
     assert stragglers._slowest(even, 0.8) is None
+    slow[1, 7] += 100
+    assert stragglers._slowest(slow, 0.8)[::2] == (2, approx(2, abs=0.15))
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from pytest import approx
 import stepbench as sb
 from cells import run_cells
 from stepbench.report import findings, studies, words
-from stepbench.report.findings import NOT_REPRODUCED, NOT_TESTABLE, REPRODUCED
+from stepbench.report.findings import INCONCLUSIVE, NOT_REPRODUCED, NOT_TESTABLE, REPRODUCED
 from stepbench.report.run import Run
 from stepbench.report.study import Study
 from stepbench.results import comparison, published_tables, record, store
@@ -85,15 +85,22 @@ def test_the_published_titan_v_reproduces_itself_on_the_quick_profiles_models(ru
     claim = run_cells("01_cnn.ipynb", run.folder, device="cuda:0", precision="fp16").finding.claim
     assert claim.verdict == REPRODUCED
     assert re.fullmatch(
-        r"on the 3 models that both have, training is (.*) here and \1 there", claim.why
+        r"on the 3 models that both have, training is (.*) here \(.*\) and \1 there", claim.why
     )
+
+
+def test_a_gain_whose_interval_leaves_the_claim_open_is_inconclusive(run):
+    plant(run, "cnn cuda:0 fp16", (case("resnet50", "fp16"), 0.1))
+    amend(run, 12, turns=[[0.1, twin] for twin in (0.08, 0.08, 0.2, 0.2) * 2])
+    claim = run_cells("01_cnn.ipynb", run.folder, device="cuda:0", precision="fp16").finding.claim
+    assert claim.verdict == INCONCLUSIVE
 
 
 def test_the_cnn_finding_gives_the_extremes_and_the_split(run):
     plant(run, "cnn cuda:0 fp32", (case("vgg11"), 2), (case(), 0.1), (case("vgg19"), None))
     shown = run_cells("01_cnn.ipynb", run.folder, device="cuda:0")
     assert "from 100 ms (resnet18) to 2.00 s (vgg11)" in shown.finding.sentence
-    assert "backward 75% and forward 25%" in shown.finding.more[0]
+    assert "backward 75% and forward 25%" in shown.text
     assert "✕ oom" in shown.figures["step-time"]
 
 
@@ -111,7 +118,9 @@ def test_the_knee_and_the_gain_of_workers(run):
     plant(run, "scaling cuda:0 weak", (case(batch=8), 0.2), (case(batch=8, workers=2), 0.125))
     plant(run, "scaling cuda:0 strong", (case(batch=16), 0.5))
     shown = run_cells("02_scaling.ipynb", run.folder, device="cuda:0")
-    assert "levels off at batch 4, with 38.1 samples a second, 3.81x that" in shown.text
+    assert (
+        "levels off at batch 4, with 38.1 samples a second, against 10.0 at batch 1" in shown.text
+    )
     assert "batch 8 each), 2 workers train on 1.60x" in shown.text  # The planted case has no items.
     assert "batch 16 in all), 2 workers train on 2.00x" in shown.text
 
@@ -221,7 +230,7 @@ def test_an_optimisers_time_adds_up_without_evaluating_and_a_restarts_does_not(r
     )
     assert names["standings"](names["timed"](race)).time.tolist() == [
         "over 10.0 s",
-        "2.00 s",
+        "2.00 s (1.00 s to 3.00 s)",
         "500 ms",
     ]
 
@@ -255,17 +264,17 @@ def row(speedup, low, high, verdict, same=True):
     ("found", "verdict", "said"),
     [
         (row(2.2, 2.0, 2.4, "faster"), REPRODUCED, "is 2.2x faster (2.0x to 2.4x)"),
-        (row(2.1, 1.9, 2.3, "faster"), NOT_TESTABLE, "too noisy"),
+        (row(2.1, 1.9, 2.3, "faster"), INCONCLUSIVE, "and the claim needs 2.0x faster"),
         (
             row(1.09, 1.012, 1.16, "faster"),
             NOT_REPRODUCED,
             "is 9% faster (1% to 16%), which is less",
         ),
         (row(0.4, 0.25, 0.5, "slower"), NOT_REPRODUCED, "is 2.5x slower (2.0x to 4.0x)"),
-        (row(2.1, 0.9, 4.9, "inconclusive"), NOT_TESTABLE, "(11% slower to 4.9x faster)"),
+        (row(2.1, 0.9, 4.9, "inconclusive"), INCONCLUSIVE, "(11% slower to 4.9x faster)"),
         (row(1.0, 0.9, 1.1, "inconclusive"), NOT_REPRODUCED, "no clear difference"),
         (row(9, 8, 10, "different-results", False), NOT_REPRODUCED, "its time says nothing"),
-        (row(9, 8, 10, "faster", None), NOT_TESTABLE, "results unchecked"),
+        (row(9, 8, 10, "faster", None), INCONCLUSIVE, "results unchecked"),
         (comparison.table([]), NOT_TESTABLE, "not measured"),
     ],
 )

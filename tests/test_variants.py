@@ -2,6 +2,7 @@
 
 import pytest
 
+import stepbench as sb
 from cells import run_cells
 
 pytestmark = pytest.mark.slow
@@ -75,3 +76,10 @@ def test_ode(tmp_path):
     assert "broken could not be measured (error)" in shown.finding.sentence
     assert shown.names["counted"].calls.dropna().tolist() == [1, 3, 1, 1]
     assert "the loop" not in everything(shown)
+
+
+def test_an_optimizers_class_among_the_updates_is_refused_before_anything_is_measured(tmp_path):
+    edit = '"fused": fused}', '"fused": fused, "adam": torch.optim.Adam}'
+    with pytest.raises(sb.InputError, match="must be a function of"):
+        run_cells("03_sgd.ipynb", tmp_path, [edit])
+    assert not list(tmp_path.glob("comparisons/*"))

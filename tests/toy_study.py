@@ -36,9 +36,9 @@ def write(path, defaults, *cells):
 
 
 @contextmanager
-def shipped(folder):
+def shipped(folder, code=CODE):
     """Inside this block, the toy in `folder` is stepbench's only study."""
-    write(folder / "01_toy.ipynb", PARAMETERS, CODE)
+    write(folder / "01_toy.ipynb", PARAMETERS, code)
     for name in (studies.SUMMARY, studies.JOINED):
         shutil.copy(studies.source(name), folder)
     real = places.shipped

@@ -128,7 +128,8 @@ def choose(kind: str, name: object, valid: Iterable[str]) -> str:
     if isinstance(name, str) and name in names:
         return name
     typed = str(name).lower()
-    transposed = [valid for valid in names if sorted(valid) == sorted(typed)]
+    letters = sorted(filter(str.isalnum, typed))
+    transposed = [valid for valid in names if sorted(filter(str.isalnum, valid.lower())) == letters]
     nearest = difflib.get_close_matches(typed, transposed or names, n=1, cutoff=0)
     if not nearest:
         raise InputError(f"unknown {kind} {name!r}; there are none to choose from")

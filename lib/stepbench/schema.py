@@ -281,6 +281,8 @@ class ComparisonFields(Evidence):
 
     sides: dict[str, Side]
     unchecked: list[str]
+    disturbance: NotRequired[Amount]
+    disturbed: NotRequired[bool]
 
 
 class ComparisonRecord(Stored, ComparisonFields):

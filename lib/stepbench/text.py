@@ -6,6 +6,7 @@ import math
 import re
 import socket
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 from stepbench import masking
@@ -94,15 +95,17 @@ def escape(value: object) -> str:
 
 
 def html_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
-    def line(tag: str, cells: Sequence[object]) -> str:
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="text-align:left">{escape(c)}</{tag}>' for c in cells)
-            + "</tr>"
-        )
+    """Each cell carries its column's title, for a screen that is too narrow for a header."""
+    left = 'style="text-align:left"'
 
-    head = f"<thead>{line('th', header)}</thead>" if header else ""
-    body = "\n".join(line("td", row) for row in rows)
+    def line(row: Sequence[object]) -> str:
+        titles = (f' data-title="{html.escape(str(title))}"' for title in header)
+        cells = zip_longest(titles, row, fillvalue="")
+        return "<tr>" + "".join(f"<td {left}{t}>{escape(cell)}</td>" for t, cell in cells) + "</tr>"
+
+    titles = "".join(f"<th {left}>{escape(title)}</th>" for title in header)
+    head = f"<thead><tr>{titles}</tr></thead>" if header else ""
+    body = "\n".join(map(line, rows))
     return f'<div style="overflow-x:auto"><table>{head}<tbody>{body}</tbody></table></div>'
 
 

@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from statistics import fmean
 from typing import Any, Protocol
 
 from stepbench import host
 from stepbench.errors import MeasurementError, Skipping
-from stepbench.jobs import remote
+from stepbench.jobs import disturbance, remote
 from stepbench.processes.packing import FirstRun
 from stepbench.processes.worker import Args, Result, Worker
 from stepbench.schema import Round, Side, SideRound
@@ -83,6 +84,7 @@ class LiveSides:
         self.skipping = dict.fromkeys(sides, Skipping())
         self.building_s = 0.0  # in all rounds so far
         self.epoch_s = 0.0  # of the latest side that has shown its epoch
+        self._disturbances: list[tuple[float, float]] = []  # each round's share, and its seconds
         self._workers: dict[str, Worker] = {}  # those of the round that is running
 
     def call(
@@ -110,7 +112,17 @@ class LiveSides:
                 with blaming(name), self._workers[name].resumed():
                     self._workers[name].receive(self.timeout)
             self.building_s += time.monotonic() - began
+            groups = [group for name in names for group in self._workers[name].groups]
+            before = disturbance.counts(groups)
             yield
+            after = disturbance.counts(groups)
+            self._disturbances.append((disturbance.share(before, after), after.wall - before.wall))
+
+    @property
+    def disturbance(self) -> float:
+        """The share of all rounds' time that went to other work."""
+        shares, seconds = zip(*self._disturbances, strict=True)
+        return round(fmean(shares, seconds), 3)
 
     def warm_up(self, names: Sequence[str], seconds: float, noting: bool = False) -> None:
         follower = self.check.follower if self.check else None

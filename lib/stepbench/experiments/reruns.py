@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from statistics import fmean, median
+from statistics import median, median_low
 from typing import Any, NamedTuple
 
 from stepbench import progress
@@ -14,6 +14,7 @@ from stepbench.stats import Estimate
 
 MIN_RERUNS, MAX_RERUNS = 4, 6
 CASES_FOR_EACH = 3
+DEAR = 1.25  # A case that took this many times the group's median is not run again.
 
 
 class _Case(NamedTuple):
@@ -54,9 +55,11 @@ class Reruns:
             group[path or id(stored)] = _Case(stored, path, again)
 
     def _chosen(self, cases: list[_Case]) -> list[_Case]:
-        """Return cases from all through the run. A small group has some of them several times."""
+        """Return cases from all through the run, without the dearest. Some may come twice."""
         fitting = min(MAX_RERUNS, max(MIN_RERUNS, len(cases) // CASES_FOR_EACH))
         count = fitting if self._count is None else self._count
+        most = DEAR * median_low(case.record.get("took_s", 0) for case in cases)
+        cases = [case for case in cases if case.record.get("took_s", 0) <= most]
         return [cases[(2 * n + 1) * len(cases) // (2 * count)] for n in range(count)]
 
     @property
@@ -64,10 +67,7 @@ class Reruns:
         """About how long `take` will need."""
         groups = (list(group.values()) for group in self._groups.values())
         # A case that shared a process took less than its rerun will.
-        return sum(
-            len(self._chosen(cases)) * 1.3 * fmean(case.record["took_s"] for case in cases)
-            for cases in groups
-        )
+        return 1.3 * sum(case.record["took_s"] for cases in groups for case in self._chosen(cases))
 
     def take(self, shown: bool = True) -> None:
         """Run the reruns, and add how far they differed to every record of their group."""

@@ -22,7 +22,7 @@ from stepbench.experiments.live_sides import (
     build_together,
     fit_together,
 )
-from stepbench.jobs import remote
+from stepbench.jobs import disturbance, remote
 from stepbench.processes import machine, sharing
 from stepbench.progress import progress_bar
 from stepbench.schema import ComparisonFields, Round, Side
@@ -284,4 +284,8 @@ def run(
     for side in sides.values():
         del side["needs"], side["room"]
         side["device_name"] = machine.describe()["devices"].get(side["device"], {}).get("name")
-    return so_far()
+    found = so_far()
+    found["disturbance"] = trial.live.disturbance
+    if found["disturbance"] > disturbance.limit():  # The ratio stands, and is never reused.
+        found |= {"disturbed": True, "transient": True}  # type: ignore[typeddict-item]
+    return found

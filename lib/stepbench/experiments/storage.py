@@ -190,6 +190,15 @@ def obtain(request: Request) -> Kept:
     return kept._replace(replaced=other and kept.path is not None)
 
 
+def replace(request: Request, key: str) -> None:
+    """Measure again. Only a good result replaces the stored one, which becomes an earlier one."""
+    assert request.path
+    kept = _measure(request)
+    if not (kept.error or kept.record.get("disturbed")):
+        kept.record["key"] = key
+        _store(kept, _own_place(request.path, request), history.supersede)
+
+
 def _store(kept: Kept, path: Path, write: Callable[[Path, record.Record], None]) -> Kept:
     try:
         write(path, kept.record)

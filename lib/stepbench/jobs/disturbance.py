@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -39,17 +39,21 @@ def _texts(pattern: str) -> list[str]:
     return found
 
 
-def counts() -> Counts:
-    """Read the counts in a worker. It leads a process group, which is all taken as its own work."""
+def counts(workers: Sequence[int] = ()) -> Counts:
+    """Read the counts of these workers' pids, or else of the worker that calls this.
+
+    A worker leads a process group, which is all taken as its own work.
+    """
     tick = 1 / os.sysconf("SC_CLK_TCK")
     allowed = {f"cpu{n}" for n in os.sched_getaffinity(0)} if PROC.is_dir() else set()
     rows = (line.split() for text in _texts("stat") for line in text.splitlines())
     cores = [list(map(int, row[1:9])) for row in rows if row[0] in allowed]
-    groups = set(map(str, (os.getpgrp(), *other_ranks)))
+    groups = set(map(str, workers or (os.getpgrp(), *other_ranks)))
+    threads = (text for pid in workers or ["self"] for text in _texts(f"{pid}/task/*/schedstat"))
     processes = (text.rpartition(")")[2].split() for text in _texts("[0-9]*/stat"))
     return Counts(
         wall=time.monotonic(),
-        waited=sum(int(text.split()[1]) for text in _texts("self/task/*/schedstat")) / 1e9,
+        waited=sum(int(text.split()[1]) for text in threads) / 1e9,
         own=tick * sum(sum(map(int, row[11:15])) for row in processes if groups & {*row[2:3]}),
         busy=tick * sum(sum(core[:3]) for core in cores),
         stolen=tick * sum(core[7] for core in cores),

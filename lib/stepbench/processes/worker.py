@@ -259,8 +259,13 @@ class Worker:
         self._start.guard.explain(self.scratch, error)
         return error
 
+    @property
+    def groups(self) -> list[int]:
+        """The process groups of the worker and of its ranks."""
+        return [self.pid, *self._groups] if self.pid else []
+
     def _signal(self, number: int) -> None:
-        for group in (self.pid, *self._groups):
+        for group in self.groups:
             server.signal_group(group, number)
 
     def resume(self) -> None:

@@ -4,6 +4,8 @@ All ranks take equally long, since they wait for each other. So a rank's own wor
 without the communication that is not hidden, which holds that waiting.
 """
 
+from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -33,13 +35,25 @@ def own_work(analysis: Analysis) -> np.ndarray:
     return np.bincount(innermost(analysis.steps.windows).at(own.start), own.seconds * count, count)
 
 
+def _mean_interval(values: Sequence[float], confidence: float) -> tuple[float, float]:
+    return fmean(values), stats.margin(values, confidence)
+
+
 def _slowest(work: np.ndarray, least_s: float) -> tuple[int, int, float] | None:
-    """Return the rank with clearly more work than the others, a typical one, and the excess."""
-    order = np.argsort(work.mean(1))
-    rank, typical = int(order[-1]), int(order[(len(order) - 2) // 2])
-    excess = work[rank] - np.median(np.delete(work, rank, 0), 0)
-    sure = len(excess) > 2 and excess.mean() > stats.margin(excess.tolist(), CONFIDENCE)
-    return (rank, typical, float(excess.mean())) if sure and excess.mean() > least_s else None
+    """Return the rank with clearly more work than the others, a typical one, and the excess.
+
+    The mean finds a rank that is slow in some steps. The typical step finds one that is slow in
+    all, even if a stall elsewhere has blurred the mean.
+    """
+    for centre, estimate in ((np.mean, _mean_interval), (np.median, stats.trimmed_interval)):
+        order = np.argsort(centre(work, axis=1))
+        rank, typical = int(order[-1]), int(order[(len(order) - 2) // 2])
+        excess = (work[rank] - np.median(np.delete(work, rank, 0), 0)).tolist()
+        if len(excess) > 2:
+            size, margin = estimate(excess, CONFIDENCE)
+            if size > max(margin, least_s):
+                return rank, typical, size
+    return None
 
 
 def _place(slow: Fields, usual: Fields, excess: float) -> dict[str, str] | None:

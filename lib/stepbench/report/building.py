@@ -82,7 +82,9 @@ def _measure(
     )
     # Users' pages come first, except those that may read our results. These get half of the time.
     order.measure([page for page in users if page not in readers], in_passes=False)
-    order.measure([page for page in able if page not in users], True, 0.5 if readers else 1)
+    ours = [page for page in able if page not in users]
+    order.measure(ours, True, 0.5 if readers else 1)
+    order.settle(ours)
     order.measure(readers, in_passes=False)
 
     # The audit may find a case wrong only beside the cases of a later page.

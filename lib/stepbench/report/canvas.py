@@ -17,7 +17,7 @@ from matplotlib.text import Annotation
 # Okabe and Ito's palette, which the colour-blind can tell apart.
 PALETTE = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#222222", "#56b4e9", "#d55e00")
 BLUE, ORANGE, GREEN, PINK, BLACK, SKY, RED = PALETTE
-GREY = "#bbbbbb"
+GREY, DARK_GREY = "#bbbbbb", "#555555"  # Only the second shows as a line on a dark page.
 # A precision or a phase has one colour wherever it appears.
 COLOURS = {
     "fp32": BLUE,
@@ -35,7 +35,7 @@ COLOURS = {
     "backward": ORANGE,
     "optimizer": GREEN,
     "other": GREY,
-    "ideal": GREY,
+    "ideal": DARK_GREY,
 }
 LOOK: Any = {
     "font.size": 9,
@@ -90,7 +90,7 @@ class Plot(Figure):
         across = self.columns if width == WIDE else 1
         down = math.ceil(len(self.axes) / across)
         rows = [_wrapped(row, 0.36 * width / LETTER) for row in self.rows]
-        row_height = 0.06 + LINE * max((row.count("\n") + 1 for row in rows), default=0)
+        row_height = 0.08 + LINE * max((row.count("\n") + 1 for row in rows), default=0)
         panel = 0.75 + len(rows) * row_height if rows else 2.7 if down == 1 else 2.3
         title = _wrapped(self.title, width / 0.094)
         longest = max((len(key.get_label()) for key in self.keys), default=0)
@@ -107,7 +107,7 @@ class Plot(Figure):
                 if rows:
                     places = [y for y, row in enumerate(rows) if row and not number % across]
                     axes.set_yticks(places, [rows[y] for y in places])
-                    axes.set_ylim(len(rows) - 0.5, -0.5)
+                    axes.set_ylim(len(rows) - 0.5, -0.75)
                     axes.tick_params(axis="y", length=0)
             self.legends.clear()
             if self.keys:
@@ -117,6 +117,9 @@ class Plot(Figure):
 
     def _fit(self) -> None:
         """Widen the x axis until the labels beside the dots fit, and choose the ticks."""
+        for axes in self.axes if self.extent else ():
+            axes.set_xlim(self.extent)
+            axes.xaxis.set_major_locator(ticker.AutoLocator())
         self._choose_ticks()
         self.get_layout_engine().execute(self)  # type: ignore[union-attr]
         if self.extent:
@@ -129,6 +132,16 @@ class Plot(Figure):
             for axes in self.axes:
                 axes.set_xlim(*scale.inverted().transform([low, high]))
         self._choose_ticks()
+        for axes in self.axes if self.extent else ():
+            self._end_axis(axes, *self.extent)
+
+    @staticmethod
+    def _end_axis(axes: Axes, low: float, high: float) -> None:
+        """End the x axis with the data, so that the room for labels has no numbers under it."""
+        axes.spines["bottom"].set_bounds(low, high)
+        ticks = [tick for tick in axes.get_xticks() if low <= tick <= high]
+        if len(ticks) > 1:
+            axes.xaxis.set_major_locator(ticker.FixedLocator(ticks))
 
     def _choose_ticks(self) -> None:
         for axes in self.axes:

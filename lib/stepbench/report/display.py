@@ -61,6 +61,7 @@ def table(
     folded: str | None = None,
     header: bool = True,
     columns: Sequence[str] | Mapping[str, str] | None = None,
+    by: Sequence[str] = (),
 ) -> None:
     """Show a DataFrame with each number in the unit that its column's name gives.
 
@@ -73,12 +74,15 @@ def table(
         folded: A label. The table then opens on a click at it.
         header: Whether to show the columns' titles.
         columns: Those to show, or a dict that gives each a title. An absent one is left out.
+        by: Columns that name a row. They are joined into one, which comes first.
     """
     if cells.empty:
         return
     if columns is None and (any(cells.index.names) or not is_numeric_dtype(cells.index)):
         cells = cells.reset_index(allow_duplicates=True)
     written = quantities.written(cells, list(cells) if columns is None else columns)
+    if by:
+        written.insert(0, "", list(quantities.labels(cells, by)), allow_duplicates=True)
     rows, names = written.to_numpy().tolist(), list(written) if header else []
     markup = text.html_table(rows, names)
     if folded:
@@ -90,12 +94,13 @@ def checks(comparisons: pd.DataFrame, by: Sequence[str] = ()) -> None:
     """Say which variants of `to_frame()` were checked, with each check and caution folded away."""
     rows = comparisons[comparisons.verdict != "baseline"]
     say(words.checked(rows))
-    table(rows, "Each check", columns=[*by, "candidate", "reach", "check", "cautions"])
+    shown = ["reach", "check", *(["cautions"] if rows.cautions.any() else [])]
+    table(rows, "Each check", columns=shown, by=[*by, "candidate"])
 
 
 def _png(figure: Figure) -> str:
     drawn, packed = io.BytesIO(), io.BytesIO()
-    figure.savefig(drawn, format="png", dpi=140, facecolor="white")
+    figure.savefig(drawn, format="tiff", dpi=140, facecolor="white")  # It takes no time to pack.
     palette = Image.open(drawn).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE)
     palette.save(packed, "png")  # a third of the size
     return base64.b64encode(packed.getvalue()).decode()

@@ -13,6 +13,7 @@ from stepbench.report.run import MANIFEST, Run, checksum
 from stepbench.results import record
 
 REPRODUCED, NOT_REPRODUCED, NOT_TESTABLE = "reproduced", "not reproduced", "not testable here"
+INCONCLUSIVE = "inconclusive"  # It was measured, and the result leaves it open.
 MIME = "application/vnd.stepbench.finding+json"  # under which a page's outputs hold it
 FOLDER = "findings"  # where a notebook that runs in JupyterLab leaves it
 INVALID = (
@@ -35,6 +36,13 @@ class Claim(NamedTuple):
     gpus: bool = True
 
 
+def by_interval(low: float, high: float, needed: float) -> str:
+    """Return the verdict on a claim that holds if a figure with this interval reaches `needed`."""
+    if low >= needed:
+        return REPRODUCED
+    return NOT_REPRODUCED if high < needed else INCONCLUSIVE
+
+
 def by_gain(claim: str, gain: float, rows: pd.DataFrame, what: str, gpus: bool = True) -> Claim:
     """Judge a published speed-up of `gain` by the last of these rows of `to_frame()`.
 
@@ -48,11 +56,11 @@ def by_gain(claim: str, gain: float, rows: pd.DataFrame, what: str, gpus: bool =
     if row.status == "different-results":
         return Claim(claim, NOT_REPRODUCED, why, "", gpus)
     if pd.isna(row.same_results):
-        return Claim(claim, NOT_TESTABLE, why, "", gpus)
+        return Claim(claim, INCONCLUSIVE, why, "", gpus)
     if row.verdict == "faster" and row.speedup_low >= needed:
         verdict = REPRODUCED
     elif row.verdict in ("faster", "inconclusive") and row.speedup_high >= needed:
-        verdict, why = NOT_TESTABLE, f"{why}, which is too noisy to tell"
+        verdict, why = INCONCLUSIVE, f"{why}, and the claim needs {words.change(needed)}"
     else:
         verdict = NOT_REPRODUCED
         why += ", which is less than half the published gain" if row.verdict == "faster" else ""
@@ -64,7 +72,7 @@ class Finding:
     """What a study has stated.
 
     `checksum` covers the records that it rests on: those of its own `parts`, and those of every
-    part that starts with one of `reads`.
+    part that starts with one of `reads`. `disagreements` has what it said of each part's times.
     """
 
     key: str
@@ -74,6 +82,9 @@ class Finding:
     more: list[str] = field(default_factory=list)
     claim: Claim | None = None
     terms: dict[str, str] = field(default_factory=dict)
+    speed: str = ""  # a sentence on how fast the machine is
+    left_out: list[str] = field(default_factory=list)  # why each stopped section has no result
+    disagreements: dict[str, list[str]] = field(default_factory=dict)
     parts: list[str] = field(default_factory=list)
     reads: list[str] = field(default_factory=list)
     checksum: str = ""
@@ -89,6 +100,12 @@ class Finding:
         groups = [*map(run.part, self.parts), *map(run.entries, self.reads)]
         records = (run.read(entry) for group in groups for entry in group)
         return not groups or checksum(records) == self.checksum
+
+
+def forget(run: Run, finding: Finding) -> None:
+    """Take a notebook that ran in JupyterLab out of the summary. Its records stay, for reuse."""
+    run.forget(finding.key)
+    (run.folder / FOLDER / f"{record.slug(finding.key)}.json").unlink(missing_ok=True)
 
 
 def of(notebook: Any) -> Finding | None:

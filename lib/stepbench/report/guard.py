@@ -1,6 +1,7 @@
 """The two cells that a report adds to a notebook, so that its executed copy replays honestly."""
 
 import ast
+import gc
 import os
 import random
 import re
@@ -41,6 +42,7 @@ def begin(key: str, home: str | None = None) -> None:
     executing.folder = executing.folder or Path.cwd()
     executing.key, executing.own = key, home is not None
     if home is None:
+        gc.set_threshold(100_000)  # Collecting would take a quarter of the page's imports.
         if os.environ.get(MEASURE):
             worker.start_server()  # It imports torch while the page does.
         return

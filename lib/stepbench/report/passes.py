@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -17,6 +18,7 @@ from stepbench.experiments import storage
 from stepbench.experiments.reruns import Reruns
 from stepbench.experiments.storage import Request
 from stepbench.processes import sharing
+from stepbench.report.repeats import AGAIN
 from stepbench.report.run import Listed
 from stepbench.results.record import POSTPONED
 
@@ -74,6 +76,17 @@ def _company(request: Request, device: str) -> tuple[Any] | None:
     if str(params.get("device", device)).startswith("cuda") and params.get("workers", 1) == 1:
         return (params.get("cudnn_benchmark"),)  # cuDNN keeps a kernel, however it was chosen.
     return None
+
+
+def measure_again(request: Request, first: Mapping[str, Any], device: str) -> None:
+    """Replace the stored result `first` with a second try, unless that fails or has no time."""
+    fields = (request.fields or {}) | {AGAIN: True}
+    if "reruns" in first:  # They show how far its group varies.
+        fields["reruns"] = [each | {"own": False} for each in first["reruns"]]
+    progress.note("Two times of one step disagree; measuring the longer one again.")
+    limited = partial(_until, Pass.current().end, request.produce)
+    with suppress(_OutOfTime), sharing.shared(_company(request, device) is not None):
+        storage.replace(request._replace(produce=limited, fields=fields), first["key"])
 
 
 def obtain(

@@ -18,16 +18,17 @@ from matplotlib.ticker import MaxNLocator
 
 from stepbench.errors import InputError, choose
 from stepbench.report import quantities
-from stepbench.report.canvas import BLUE, COLOURS, Plot, canvas, colours
+from stepbench.report.canvas import BLUE, COLOURS, DARK_GREY, Plot, canvas, colours
 from stepbench.report.quantities import Columns, as_list
 from stepbench.results.frame import phases_of
 
 MARKERS = "osD^vP<X>h"
-GUIDE: Any = {"color": "#777777", "linewidth": 0.9, "zorder": 1}
+GUIDE: Any = {"color": DARK_GREY, "linewidth": 1, "zorder": 1}
 # Words inside a panel, kept readable where they cross a line.
 LABEL: Any = {"va": "center", "fontsize": 8, "in_layout": False}
 LABEL["path_effects"] = [withStroke(linewidth=2.5, foreground="white")]
 BESIDE = LABEL | {"textcoords": "offset points", "annotation_clip": False}
+LONG = 0.06  # of the axis. A label stands above an interval that reaches further from its dot.
 
 
 def _tidy(frame: pd.DataFrame, value: Columns, **roles: Columns) -> pd.DataFrame:
@@ -109,19 +110,23 @@ def dots(
     rows = _tidy(frame, x, name=y, hue=hue, panel=panel, band=band or y)
     log = _is_log(frame, x, log)
     values, size, words = _scaled(frame, x, log)
-    rows = rows.join(values).assign(doubt=_doubts(frame), lane="" if overlay else rows.hue)
+    noted = quantities.notes(frame, x).map(lambda note: note and f", {note}")
+    rows = rows.join(values).assign(doubt=_doubts(frame) + noted, lane="" if overlay else rows.hue)
     # Rows that nothing tells apart each get a line, so that none hides another.
     rows["turn"] = rows.groupby(["name", "hue", "panel"]).cumcount()
     lanes = rows.drop_duplicates(["name", "lane", "turn"])
     lanes = lanes.iloc[np.argsort(pd.factorize(lanes.name)[0], kind="stable")].reset_index()
     place = {(lane.name, lane.lane, lane.turn): n for n, lane in enumerate(lanes.itertuples())}
-    colour, named = colours(rows.hue), rows.hue.nunique() > 1
+    # Hues that share no name are told apart by a legend, which takes less room than labels.
+    colour, named = colours(rows.hue), rows.groupby("name").hue.nunique().max() > 1
     marker = dict(zip(colour, cycle(MARKERS if overlay else "o"), strict=False))
     guide = np.nan if reference is None else reference / size
     known = [v for v in (*values.to_numpy().flat, guide) if np.isfinite(v) and (v > 0 or not log)]
     low, high = min(known, default=1), max(known, default=1)
     margin = max(high / low, 1.5) ** 0.05 if log else 1.03
     extent = low / margin if log else min(0, low * margin), max(high * margin, 0) or 1
+    scale = np.log if log else np.asarray
+    rows["long"] = scale(rows.high) - scale(rows.value) > LONG * np.ptp(scale(extent))
 
     panels = rows.groupby("panel", sort=False)
     with canvas(title, len(panels)) as (figure, all_axes):
@@ -137,7 +142,10 @@ def dots(
                     axes.plot([row.low, row.high], [at, at], linewidth=1.4, **look)
                 if not overlay:
                     label = prefix + quantities.cell(frame[x][row.Index], x) + row.doubt
-                    axes.annotate(label, (np.fmax(row.value, row.high), at), (5, 0), **BESIDE)
+                    if row.long:
+                        axes.annotate(label, (row.value, at), (3, 6), **BESIDE)
+                    else:
+                        axes.annotate(label, (np.fmax(row.value, row.high), at), (5, 0), **BESIDE)
             if reference is not None:
                 axes.axvline(guide, **GUIDE)
             for _, members in list(lanes.groupby("band", sort=False))[::2]:
@@ -147,8 +155,8 @@ def dots(
             axes.set_xlim(extent)
             axes.grid(axis="x")
         figure.rows, figure.extent = list(lanes.name.mask(lanes.name.duplicated(), "")), extent
-        if overlay:
-            look = {"linestyle": "", "fillstyle": "none"}
+        if overlay or (len(colour) > 1 and not named):
+            look = {"linestyle": "", "fillstyle": "none" if overlay else "full"}
             figure.keys = [
                 Line2D([], [], color=colour[n], marker=marker[n], label=n, **look) for n in colour
             ]

@@ -33,7 +33,7 @@ def draw(profile: Profile, title: str) -> Plot:
         if len(layers) > SHOWN:
             names.append(f"{len(layers) - SHOWN:,} more")
             notes.append(text.percent(layers.share[SHOWN:].sum()))
-        size, unit = quantities.unit("total_s", layers.total_s)
+        size, unit = quantities.unit("total_s", layers.total_s[:1])
         times = layers[[f"{part}_s" for part in PARTS]].set_axis(PARTS, axis=1) / size
         bars = times.groupby(np.minimum(range(len(times)), SHOWN)).sum()  # The rest share a bar.
         axis = f"time ({unit}), with each row's share and what bounds it"

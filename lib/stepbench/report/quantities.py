@@ -30,7 +30,7 @@ def _share(value: float) -> str:
     return f"{value:.1%}" if value < 0.0995 else text.percent(value)
 
 
-PLAIN = Kind(_number)
+PLAIN, SHARE = Kind(_number), Kind(_share, ((0.01, "%"),))
 # The first pattern that matches the end of a column's name decides.
 KINDS = {
     "flops_per_s": Kind(text.flop_rate, ((1e12, "TFLOP/s"), (1e9, "GFLOP/s"))),
@@ -39,7 +39,7 @@ KINDS = {
     "s|seconds": Kind(text.seconds, ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))),
     "memory|bytes": Kind(text.memory, ((2**30, "GiB"), (2**20, "MiB"))),
     "speedup|ratio": Kind(text.ratio, ((1, "x"),)),
-    "share|efficiency|mfu": Kind(_share, ((0.01, "%"),)),
+    "share|efficiency|mfu": SHARE,
     "accuracy": Kind("{:.1%}".format, ((0.01, "%"),)),
 }
 RATES = ("throughput", "peak_share", "flops_per_s", "tokens_per_s", "mfu")  # of a case's loop
@@ -48,8 +48,9 @@ TITLES = {
     "mfu": "MFU",
     "median_s": "median step",
     "mean_s": "mean step",
-    "loop_s": "step in a loop",
+    "loop_s": "step",
     "throughput": "samples a second",
+    "tokens_per_s": "tokens a second",
     "ops": "operations",
     "bytes": "bytes moved",
     "bytes_per_s": "rate",
@@ -89,15 +90,41 @@ def unit(column: str, values: pd.Series) -> tuple[float, str]:
 def interval(frame: pd.DataFrame, column: str) -> tuple[pd.Series, pd.Series]:
     """Return the ends of a column's interval, which are NaN if it has none.
 
-    They are in `<column>_low` and `<column>_high`, or where a table of cases keeps them.
+    They are in `<column>_low` and `<column>_high`, or where a table of cases keeps them. The
+    interval of a share that is within 100% ends there.
     """
     if column in RATES and "loop_high_s" in frame:  # It has the interval of the time that it is at.
         work = frame[column] * frame.loop_s.fillna(frame.median_s)
         slow, quick = frame.loop_high_s.fillna(frame.high_s), frame.loop_low_s.fillna(frame.low_s)
-        return work / slow, work / quick
-    low, high = ENDS.get(column, (f"{column}_low", f"{column}_high"))
-    found = frame.reindex(columns=[low, high]).astype(float)
-    return found[low], found[high]
+        low, high = work / slow, work / quick
+    else:
+        ends = frame.reindex(columns=ENDS.get(column, (f"{column}_low", f"{column}_high")))
+        low, high = (ends[name].astype(float) for name in ends)
+    if kind(column) is SHARE and high.notna().any():
+        high = high.mask((high > 1) & (frame[column] <= 1), 1)
+    return low, high
+
+
+def span(low: float, high: float, column: str) -> str:
+    """Write an interval as "90.0 to 110 ms", unless an end is missing or both read alike."""
+    first, last = cell(low, column), cell(high, column)
+    if not (first and last) or first == last:
+        return ""
+    number, _, first_unit = first.partition(" ")
+    if first_unit and last.endswith(f" {first_unit}"):
+        first = number
+    return f"{first} to {last}"
+
+
+def notes(frame: pd.DataFrame, column: str) -> pd.Series:
+    """Return the doubt about each of a column's numbers, which `<column>_note` holds."""
+    return frame.reindex(columns=[f"{column}_note"]).iloc[:, 0].astype(object).fillna("")
+
+
+def doubts(frame: pd.DataFrame, column: str) -> list[str]:
+    """Return what belongs in brackets after each of a column's numbers: its interval and note."""
+    parts = zip(*interval(frame, column), notes(frame, column), strict=True)
+    return ["; ".join(filter(None, (span(low, high, column), note))) for low, high, note in parts]
 
 
 def statuses(frame: pd.DataFrame) -> pd.Series:
@@ -113,16 +140,19 @@ def written(frame: pd.DataFrame, columns: Sequence[str] | Mapping[str, str]) -> 
     titles = columns if isinstance(columns, Mapping) else {}
     shown = [name for name in columns if name in frame]
 
-    def write(row: Mapping[str, Any], status: str, name: str) -> str:
-        if status != "ok" and kind(str(name)) is not PLAIN and not isinstance(row[name], str):
-            return ""
-        ends = [cell(row.get(f"{name}_{end}"), name) for end in ("low", "high")]
-        value = cell(row[name], str(name))
-        return f"{value} ({' to '.join(ends)})" if all(ends) else value
+    def write(place: int, name: str) -> list[str]:
+        values, measured = frame.iloc[:, place], kind(name) is not PLAIN
+        brackets = [""] * len(frame) if name in (*RATES, "median_s") else doubts(frame, name)
+        cells = []
+        for value, status, bracket in zip(values, statuses(frame), brackets, strict=True):
+            hidden = status != "ok" and measured and not isinstance(value, str)
+            shown = "" if hidden else cell(value, name)
+            cells.append(f"{shown} ({bracket})" if shown and bracket else shown)
+        return cells
 
-    rows = zip(frame.to_dict("records"), statuses(frame), strict=True)
-    cells = [[write(row, status, name) for name in shown] for row, status in rows]
-    return pd.DataFrame(cells, columns=[titles.get(name) or title(str(name)) for name in shown])
+    cells = {n: write(list(frame).index(name), str(name)) for n, name in enumerate(shown)}
+    header = [titles.get(name) or title(str(name)) for name in shown]
+    return pd.DataFrame(cells, index=range(len(frame))).set_axis(header, axis=1)
 
 
 def as_list(columns: Columns) -> list[str]:
@@ -133,6 +163,8 @@ def labels(frame: pd.DataFrame, columns: Columns) -> pd.Series:
     """Name each row by its values in these columns, as in "resnet50, batch 12"."""
 
     def word(value: Any, column: str) -> str:
+        if isinstance(value, bool | np.bool_):
+            return title(column) if value else f"no {title(column)}"
         if isinstance(value, float | np.floating) and np.isfinite(value) and value % 1:
             return f"{title(column)} {value:.7g}"  # Rounding would merge series.
         if isinstance(value, str):  # One of digits alone, such as a shape, needs its title.

@@ -70,8 +70,8 @@ def _postponed(listed: Mapping[str, Any]) -> record.Record | None:
 
 
 def marked(stored: record.Record) -> record.Record:
-    """Return the record, as a failure if other work disturbed it."""
-    why = case_stats.disturbed(stored)
+    """Return the record, as a failure if other work disturbed it. A comparison keeps its ratios."""
+    why = "sides" not in stored and case_stats.disturbed(stored)
     return stored | {"status": DISTURBED, "reason": why} if why else stored
 
 
@@ -130,8 +130,8 @@ class Run:
         return [entry for plan in self._plans(prefix) for entry in self._entries(plan)]
 
     def overview(self, prefix: str | None = None) -> pd.DataFrame:
-        """A row for each record of any kind: its part, status, reason, date and reuse."""
-        columns = ["part", "kind", "status", "reason", "measured_at", "reused"]
+        """A row for each record of any kind: its part, its status, and how it was measured."""
+        columns = ["part", "kind", "status", "reason", "measured_at", "reused", "disturbed"]
         rows = (marked(self.read(entry)) | entry._asdict() for entry in self.entries(prefix))
         return pd.DataFrame(rows, columns=columns)
 

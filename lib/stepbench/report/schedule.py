@@ -21,7 +21,7 @@ from typing import Any, Self
 from stepbench import progress, text
 from stepbench.errors import OUT_OF_TIME
 from stepbench.experiments import storage
-from stepbench.report import execution, findings
+from stepbench.report import execution, findings, repeats
 from stepbench.report.execution import NotebookFailed
 from stepbench.report.passes import Pass
 from stepbench.report.run import Run
@@ -95,9 +95,27 @@ class Schedule:
         return findings.of(outcome) if isinstance(outcome, dict) else None
 
     def is_outdated(self, page: Page) -> bool:
-        """Whether a later page has changed what this one read."""
-        stated = self._finding(page)
-        return stated is not None and not stated.is_current(self._run)
+        """Whether later measurements have changed what it read, or which of its times disagree."""
+        if (stated := self._finding(page)) is None:
+            return False
+        if not page.notebook:
+            found = repeats.disagreements(self._run, self._run.entries(page.study))
+            if any(said != repeats.sentences(found, p) for p, said in stated.disagreements.items()):
+                return True
+        return not stated.is_current(self._run)
+
+    def settle(self, pages: Sequence[Page]) -> None:
+        """Execute again each page that has a time which a later, shorter one has put in doubt."""
+        for page in pages:
+            found = repeats.disagreements(self._run, self._run.entries(page.study))
+            own = {entry.file for entry in self._run.entries(page.key)}
+            complete = self._finding(page) and page.name not in self._state.rank_left
+            if (
+                complete
+                and own & repeats.doubted(found)
+                and page.parameters.get("profile") != "smoke"
+            ):
+                self._take(page, math.inf, self._last_measurement(pages, self.end))
 
     def _is_due(self, page: Page, below: float) -> bool:
         if page.name not in self.outcomes or (below == math.inf and self.is_outdated(page)):

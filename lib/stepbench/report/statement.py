@@ -34,6 +34,7 @@ class Statement:
         self._others: Seen = {}
         # What the cells have said, each with the records that they had seen by then.
         self._said: dict[str, tuple[Any, Seen, Seen]] = {}
+        self._disagreements: dict[str, list[str]] = {}  # as they were shown, by the part
         self._claimed = ""
         self._terms: dict[str, str] = {}
         self._figure_name = self.name
@@ -110,6 +111,16 @@ class Statement:
         if sentence:
             self._show(sentence, figure if first == name else None, name)
 
+    def speed(self, sentence: str) -> None:
+        """Show a sentence on how fast this machine is. The summary opens with those."""
+        self._keep("speed", sentence)
+        self._show(sentence)
+
+    def leave_out(self, reason: str) -> None:
+        """Show why something was not measured. The summary lists it, as it does a stopped cell."""
+        self._keep(f"left out {reason}", reason)
+        self._show(f"Not measured: {reason}.")
+
     def claim(self, claimed: str) -> str:
         """Name the published claim that the study tests. It is not testable until it is judged."""
         self._claimed = claimed
@@ -155,6 +166,8 @@ class Statement:
 
     def _stopped(self, cause: Missing) -> None:
         self._keep("stop", cause)
+        if not cause.status:  # The summary finds failed measurements by itself.
+            self._keep(f"left out {cause.reason}", cause.reason)
         if not self._show(str(cause)):
             say("The summary keeps what this notebook found before.")
 
@@ -194,6 +207,10 @@ class Statement:
             said[0] += f" The main result is missing: {stop.reason}."
         if lack := self._lack():
             said[0] += f" {lack}."
+        if differing := {each for part in self._disagreements.values() for each in part}:
+            said[0] += (
+                f" The page marks {text.count(len(differing), 'pair')} of times that disagree."
+            )
         seen = [*self._own.values(), *self._others.values()]
         return Finding(
             key=self.key,
@@ -203,6 +220,9 @@ class Statement:
             more=said[1:],
             claim=self._judged(),
             terms=dict(self._terms),
+            speed=standing.get("speed", ""),
+            left_out=[why for name, why in standing.items() if name.startswith("left out ")],
+            disagreements=dict(self._disagreements),
             parts=list(self._own),
             reads=list(self._others),
             checksum=checksum(each for records in seen for each in records),

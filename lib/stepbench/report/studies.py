@@ -84,6 +84,11 @@ class Page:
         return "skip_if" in self._declared
 
     @property
+    def needs(self) -> str:
+        """What it needs, if it was skipped."""
+        return str(self._declared.get("needs") or "something that this machine lacks")
+
+    @property
     def obstacle(self) -> str | None:
         """Why it cannot be executed on this machine, which is no failure."""
         why = self.optional and resolve_name(self._declared["skip_if"])()

@@ -11,12 +11,11 @@ from stepbench.checking.comparing_results import Examiner
 from stepbench.errors import InputError, choose
 from stepbench.experiments import comparing, series, storage, sweeping
 from stepbench.experiments.measuring import Build
-from stepbench.report import passes, tables
-from stepbench.report.display import say, table
+from stepbench.report import passes, repeats, tables
+from stepbench.report.display import bullets, say, table
 from stepbench.report.missing import Missing, Stops
 from stepbench.report.run import ABSENT, Run, executing, key_of
 from stepbench.report.statement import Statement
-from stepbench.report.words import differing
 from stepbench.results import frame, record
 from stepbench.results.comparison import Comparisons
 from stepbench.results.screening import screen
@@ -24,7 +23,7 @@ from stepbench.results.series import steps as steps_of
 
 T = TypeVar("T")
 DEFAULT_RANK = 5
-SMOKE_SECONDS, SMOKE_STEPS = 0.1, 10
+SMOKE_SECONDS, FEW_STEPS = 0.1, 10
 
 
 def _failure(result: Mapping[str, Any]) -> Missing:
@@ -53,6 +52,7 @@ class Study(Statement):
             them only if no other chosen study has it.
         check: "module:function", which checks a report's options before anything is measured.
         skip_if: "module:function", which returns why the study cannot run here, or None.
+        needs: What a skipped study needs, and how to get it, for the summary.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class Study(Statement):
         private: Sequence[str] = (),
         check: str | None = None,
         skip_if: str | None = None,
+        needs: str | None = None,
     ) -> None:
         given = dict(parameters)
         run = Run(executing.folder or given.get("out", "../reports/lab"))
@@ -118,6 +119,7 @@ class Study(Statement):
         for part in () if self.replay or executing.folder else self._calls.get(name, ()):
             self.run.forget(part, exactly=True)
             self._own.pop(part, None)
+            self._disagreements.pop(part, None)
         self._calls[name] = []
 
     def _measure(
@@ -137,10 +139,33 @@ class Study(Statement):
                     "its own, or leave out the study that this notebook is a copy of"
                 )
             with storage.opened(self.run.folder, timed):
-                listed = passes.obtain(part, requests(), rank, self.device, self.fresh, reruns)
-            self.run.note(part, kind, listed)
+                asked = requests()
+                listed = passes.obtain(part, asked, rank, self.device, self.fresh, reruns)
+                self.run.note(part, kind, listed)
+                if kind != "series" and self.profile != "smoke":
+                    self._settle(part, asked)
         self._own[part] = list(map(self.run.read, self.run.part(part)))
         self._publish()
+
+    def _disagreeing(self, part: str) -> list[repeats.Disagreement]:
+        entries = self.run.entries(self.name)
+        if executing.own:  # A user's page is not drawn again when it has measured more.
+            entries = [each for each in entries if each.part in (*self._own, part)]
+        return repeats.disagreements(self.run, entries)
+
+    def _settle(self, part: str, asked: Sequence[storage.Request]) -> None:
+        """Measure again each of a part's results that disagrees with a shorter time of its step."""
+        doubted = repeats.doubted(self._disagreeing(part))
+        for request, entry in zip(asked, self.run.part(part), strict=True):
+            if entry.file in doubted:
+                passes.measure_again(request, self.run.read(entry), self.device)
+
+    def _say_disagreements(self, part: str) -> list[repeats.Disagreement]:
+        """Say where a part's times disagree with others of the same step."""
+        found = self._disagreeing(part)
+        self._disagreements[part] = repeats.sentences(found, part)
+        bullets(self._disagreements[part])
+        return found
 
     def _result(
         self,
@@ -163,6 +188,11 @@ class Study(Statement):
         for part, result in results.items():
             if result["status"] != "ok":
                 status = str(_failure(result))
+            elif result.get("disturbed"):
+                status = (
+                    f"Other work took {result['disturbance']:.0%} of the time. The speed-ups may "
+                    "stand, but the times are disturbed, and are measured again in the next run."
+                )
             elif result["reused"]:
                 status = f"Reused from {text.moment(result['measured_at'])}."
             else:
@@ -173,7 +203,7 @@ class Study(Statement):
     def _screened(self, cases: pd.DataFrame) -> pd.DataFrame:
         # A user's page is not drawn again when later pages have added cases.
         alone = executing.own or not executing.folder
-        return screen(cases, None if alone else self.run.cases())
+        return frame.with_loop(screen(cases, None if alone else self.run.cases()))
 
     def sweep(
         self,
@@ -206,9 +236,9 @@ class Study(Statement):
         if grid != [] and not self.run.has(part):
             raise Missing(ABSENT, "missing")
         cases = self._screened(self.run.table(self.run.part(part)))
+        cases = repeats.noted(cases, self._say_disagreements(part))
         if len(cases) and not quiet:
-            naming = list(dict.fromkeys([*tables.NAMING, *frame.parameters(cases)]))
-            table(tables.cases(cases, differing(cases, naming)), folded=tables.tally(cases))
+            table(tables.brief(cases), folded=tables.tally(cases))
         if len(cases) and not cases.status.isin(["ok", "oom"] if quiet else ["ok"]).any():
             raise _failure(cases.iloc[0].to_dict())
         return cases
@@ -231,7 +261,10 @@ class Study(Statement):
         left, failed = dict(sides), dict[str, str]()
         self.require(len(left) > 1, "there is no second variant to compare with")
         self._begin(name)
-        budget, steps = self._budget(seconds, 10), self.pick(None, smoke=SMOKE_STEPS)
+        # Our own variants have no periodic cost, and longer passes would take a CPU minutes.
+        ours = executing.folder and not executing.own
+        steps = self.pick(None, smoke=FEW_STEPS, cpu=FEW_STEPS if ours else None)
+        budget = self._budget(seconds, 10)
         results = {}
         while len(left) > 1:
             part = self._part(name, *(f"without {side}" for side in failed))
@@ -251,7 +284,12 @@ class Study(Statement):
         if result["status"] != "ok":
             raise _failure(result)
         self._say_status(results)
-        comparisons = Comparisons(result)
+        notes, (entry,) = repeats.notes(self._say_disagreements(part)), self.run.part(part)
+        noted = {
+            side: facts | {"time_note": notes.get((entry.file, side))}
+            for side, facts in result["sides"].items()
+        }
+        comparisons = Comparisons(result | {"sides": noted})
         comparisons.failed = failed
         return comparisons
 

@@ -7,13 +7,14 @@ import pandas as pd
 
 from stepbench import text
 from stepbench.errors import OUT_OF_TIME
-from stepbench.report import quantities
+from stepbench.report import quantities, words
 from stepbench.results import auditing, record
 from stepbench.results.difference import WEAKER, Difference
+from stepbench.results.frame import with_loop
 
 NAMING = ("model", "mode", "precision", "batch", "size", "input", "device", "workers")
 FIGURES = {
-    "median_s": "step",
+    "step_s": "step",
     "interval": "95% interval",
     "n": "n",
     "throughput": "samples/s",
@@ -24,7 +25,7 @@ FIGURES = {
 }
 # Columns that are shown only where some case has them.
 EXTRA = {
-    "loop_s": "step in a loop",
+    "median_s": "median step",
     "tokens_per_s": "tokens/s",
     "mfu": "MFU",
     "efficiency": "efficiency",
@@ -56,29 +57,34 @@ def _note(case: Any) -> str:
 
 
 def _interval(case: Any) -> str:
-    """The median's interval. A wide one reaches further up than down, so it shows both ends."""
-    if pd.isna(case.high_s):
+    """The step's interval. A wide one reaches further up than down, so it shows both ends."""
+    if pd.isna(case.loop_high_s):
         return ""
-    below, above = 1 - case.low_s / case.median_s, case.high_s / case.median_s - 1
+    below, above = 1 - case.loop_low_s / case.loop_s, case.loop_high_s / case.loop_s - 1
     shown = f"-{below:.0%} to +{above:.0%}" if above - below > 0.02 else f"±{text.percent(above)}"
     return shown + (" in one process" if getattr(case, "reruns", None) == 0 else "")
 
 
 def cases(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
-    """A line for each case, with its figures or the reason that it has none."""
+    """A line for a terminal for each case, with its figures or the reason that it has none."""
     extra = {c: EXTRA[c] for c in EXTRA if frame[c].dtype == float and frame[c].notna().any()}
+    frame = with_loop(frame)
     rows = list(frame.itertuples())
-    noted = frame.assign(interval=list(map(_interval, rows)), notes=list(map(_note, rows)))
+    noted = frame.assign(
+        step_s=frame.loop_s, interval=list(map(_interval, rows)), notes=list(map(_note, rows))
+    )
     figures = quantities.written(noted, FIGURES | extra | {"notes": "notes"})
     return pd.concat([_names(frame, naming), figures], axis=1)
 
 
-def failures(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
-    return _names(frame[frame.status != "ok"], (*naming, "status", "reason"))
-
-
-def cautions(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
-    return _names(frame[frame.cautions.notna()], (*naming, "cautions"))
+def brief(frame: pd.DataFrame, by: Sequence[str] | None = None) -> pd.DataFrame:
+    """A line for a page for each case, with its step and its notes. The CSV has all figures."""
+    frame = with_loop(frame).reset_index(drop=True)
+    noted = frame.assign(
+        case=words.case_names(frame, by), notes=list(map(_note, frame.itertuples()))
+    )
+    shown = quantities.written(noted, ["case", "loop_s", "throughput", "peak_memory", "notes"])
+    return shown.loc[:, (shown != "").any()]
 
 
 def difference(found: Difference) -> str:
@@ -160,14 +166,14 @@ def tally(cases: pd.DataFrame, overview: pd.DataFrame | None = None) -> str:
     frame, noun = (cases, "case") if overview is None else (overview, "measurement")
     if frame.empty:
         return "Nothing was measured in this run."
-    words = f"{(frame.status == 'ok').sum()} of {text.count(len(frame), noun)} ran"
+    said = f"{(frame.status == 'ok').sum()} of {text.count(len(frame), noun)} ran"
     failed = frame.status[frame.status != "ok"].value_counts().sort_index()
     if len(failed):
-        words += f" (the rest: {', '.join(f'{n} {status}' for status, n in failed.items())})"
+        said += f" (the rest: {', '.join(f'{n} {status}' for status, n in failed.items())})"
     if len(reused := frame.measured_at[frame.reused].dropna()):
-        words += (
+        said += (
             f"; {len(reused)} reused from earlier runs, the oldest from {text.moment(reused.min())}"
         )
     if cautioned := cases.cautions.notna().sum():
-        words += f"; {cautioned} with a caution, listed below"
-    return words + "."
+        said += f"; {cautioned} with a caution"
+    return said + "."

@@ -7,6 +7,9 @@ import pandas as pd
 
 from stepbench import text
 from stepbench.report import quantities
+from stepbench.results.frame import parameters
+
+NAMING = ("workload", "model", "mode", "precision", "batch", "size", "input", "device", "workers")
 
 
 def _size(factor: float, percent: bool) -> str:
@@ -21,6 +24,15 @@ def change(speedup: float) -> str:
     return f"{_size(factor, factor < 1.5)} {'faster' if speedup >= 1 else 'slower'}"
 
 
+def changes(low: float, high: float) -> str:
+    """Write the interval of a speed-up as "3% slower to 9% faster", or "2.1x to 2.4x slower"."""
+    if low < 1 <= high:
+        return f"{change(low)} to {change(high)}"
+    factors = sorted(max(end, 1 / end) for end in (low, high))
+    least, most = (_size(factor, factors[1] < 1.5 or factors[0] < 1.05) for factor in factors)
+    return f"{least} to {most} {'faster' if low >= 1 else 'slower'}"
+
+
 def effect(row: Any) -> str:
     """Say what a row of `to_frame()` found, after its name: "is 9% faster (1% to 16%)"."""
     if row.status == "different-results":
@@ -31,7 +43,7 @@ def effect(row: Any) -> str:
     ends = row.speedup_low, row.speedup_high
     if row.verdict not in ("faster", "slower"):
         outcome = "takes the same time" if row.verdict == "same" else "shows no clear difference"
-        return f"{outcome} ({change(ends[0])} to {change(ends[1])}{doubt})"
+        return f"{outcome} ({changes(*ends)}{doubt})"
     factor, *bounds = (each if row.speedup > 1 else 1 / each for each in (row.speedup, *ends))
     low, high = (_size(bound, factor < 1.5 or min(bounds) < 1.05) for bound in sorted(bounds))
     return f"is {change(row.speedup)} ({low} to {high}{doubt})"
@@ -77,17 +89,38 @@ def setting(frame: pd.DataFrame, columns: Sequence[str]) -> str:
 
 def differing(frame: pd.DataFrame, columns: Sequence[str]) -> list[str]:
     """Return those of these columns that tell some rows apart, to label the rows with."""
-    return [name for name in columns if name in frame and frame[name].nunique() > 1]
+    return [name for name in columns if name in frame and frame[name].nunique(False) > 1]
+
+
+def case_names(cases: pd.DataFrame, by: Sequence[str] | None = None) -> pd.Series:
+    """Name each case by these columns, and by any other parameter that tells it from a namesake.
+
+    By default the columns are all those in which the cases differ.
+    """
+    others = list(dict.fromkeys([*NAMING, *parameters(cases)]))
+    by = differing(cases, others) if by is None else by
+    names = quantities.labels(cases := cases.reset_index(drop=True), by)
+    for _, alike in cases.groupby(names.copy()):
+        if more := differing(alike, others):
+            names[alike.index] = quantities.labels(alike, [*by, *more])
+    return names
+
+
+def amount(row: pd.DataFrame, column: str) -> str:
+    """Give the first row's number with its interval: "100 ms (95.0 to 105 ms)"."""
+    value, doubt = quantities.cell(row[column].iloc[0], column), quantities.doubts(row, column)[0]
+    return f"{value} ({doubt})" if doubt else value
 
 
 def extremes(frame: pd.DataFrame, column: str, by: Sequence[str]) -> str:
-    """Give a column's range: "from 100 ms (resnet18) to 2.00 s (vgg11)"."""
+    """Give a column's range: "from 100 ms (resnet18; 95.0 to 105 ms) to 2.00 s (vgg11; ...)"."""
     rows = frame[quantities.statuses(frame) == "ok"].dropna(subset=column)
     rows = rows.sort_values(column, kind="stable")
     if rows.empty:
         return ""
     least, most = (quantities.cell(rows[column].iloc[end], column) for end in (0, -1))
-    names = list(quantities.labels(rows, by))
+    brackets = zip(quantities.labels(rows, by), quantities.doubts(rows, column), strict=True)
+    names = ["; ".join(filter(None, each)) for each in brackets]
     if least == most:
         return f"{least} ({names[0]})" if len(rows) == 1 else f"{least} in every case"
     return f"from {least} ({names[0]}) to {most} ({names[-1]})"

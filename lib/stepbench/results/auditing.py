@@ -19,8 +19,9 @@ SETTING = [*RUN, "precision", "batch", "size", "workers"]
 TWINS = [*RUN[:-1], "model", "batch", "size", "workers", "params"]
 COLUMNS = ["rule", "severity", "message", *SETTING, "models", "cases", "rows"]
 
-# Winograd's and FFT convolutions save up to 4x of the arithmetic, and clocks boost.
-PEAK_LIMITS = {WRONG: 5, UNUSUAL: 2}
+# Winograd's and FFT convolutions save up to 4x of some layers' arithmetic, but of no whole step's.
+CARD_LIMITS = {WRONG: 3, UNUSUAL: 2}  # over a card's specification
+PRODUCT_LIMITS = {WRONG: 5, UNUSUAL: 2}  # over measured products, which are short of that
 MAX_FLOPS_PER_S = {"fp64": 1e15}  # FLOP/s; in the other precisions, twenty times as many
 INVERSION_LIMITS = {WRONG: 4, UNUSUAL: 1.5}
 HOST_S = 100e-6  # more than a slow host takes to issue one operation
@@ -79,9 +80,9 @@ def rate(case: Case) -> list[Fault]:
         return [Fault(WRONG, math.inf, f"{words}, which no device reaches", (case,))]
     if case.matmul_flops_per_s:  # Convolutions can have far better kernels than products.
         peak, what = case.matmul_flops_per_s, "the device's measured matrix-product rate"
-        limits = PEAK_LIMITS if case.dtype in ("float32", "float64") else {UNUSUAL: 5}
+        limits = PRODUCT_LIMITS if case.dtype in ("float32", "float64") else {UNUSUAL: 5}
     elif one := catalogue.peak(str(case.device_name), str(case.precision)):
-        peak, what, limits = _cards(case) * one, "the card's peak", PEAK_LIMITS
+        peak, what, limits = _cards(case) * one, "the card's peak", CARD_LIMITS
     else:
         return []
     return _graded(achieved / peak, limits, f"{words}, {text.ratio(achieved / peak)} {what}", case)

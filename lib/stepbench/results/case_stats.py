@@ -12,7 +12,7 @@ from stepbench.schema import CaseFields
 from stepbench.stats import Estimate
 from stepbench.timing import loops
 
-PAIRED = ("paired_speedup", "paired_speedup_low", "paired_speedup_high")
+PAIRED = ("paired_s", "twin_s", "paired_speedup", "paired_speedup_low", "paired_speedup_high")
 
 
 def rerun_factor(case: CaseFields, figure: str) -> float:
@@ -50,6 +50,14 @@ def loop_time(case: CaseFields) -> Estimate | None:
     found = loops.mean_step(case.get("free_samples") or case["samples"], period)
     chores = sum(epochs.in_step(case).values())
     return _over_processes(Estimate(*(seconds + chores for seconds in found)), case, "loop")
+
+
+def paired_times(case: CaseFields) -> tuple[float, float] | None:
+    """Return the mean steps of the case and of its twin in their turns, if it has a twin."""
+    if not (turns := case.get("turns")):
+        return None
+    own, twin = map(fmean, zip(*turns, strict=True))
+    return own, twin
 
 
 def paired_speedup(case: CaseFields) -> Estimate | None:
@@ -120,8 +128,9 @@ def derived(case: CaseFields) -> dict[str, Any]:
     found: dict[str, Any] = token_rates(case)
     if epoch := epochs.time_of(case, "epoch_steps"):
         found["epoch_s"] = epoch.value
-    if paired := paired_speedup(case):
-        found |= zip(PAIRED, paired, strict=True)
+    times, speedup = paired_times(case), paired_speedup(case)
+    if times and speedup:
+        found |= zip(PAIRED, (*times, *speedup), strict=True)
     if "ranks" in case:
         found |= {"parallel": case["parallel"], "workers": len(case["ranks"])}
         found["rank_memory"] = tuple(rank["peak_memory"] for rank in case["ranks"])

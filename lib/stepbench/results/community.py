@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from stepbench import host, places, progress
@@ -70,6 +71,16 @@ def load() -> pd.DataFrame:
     table = pd.concat(parts, ignore_index=True)
     table.attrs["damaged"] = [line for part in parts for line in part.attrs["damaged"]]
     return table
+
+
+def without_copies(table: pd.DataFrame) -> pd.DataFrame:
+    """Drop each case whose samples an earlier source has.
+
+    A fork keeps its origin's files, and may rename them and so their cards.
+    """
+    samples = table.samples.map(lambda each: each.tobytes() if np.ndim(each) else None)
+    cases = table[["model", "mode", "precision"]].assign(samples=samples)
+    return table[~(cases.duplicated() & samples.notna())]
 
 
 def _clone(url: str, commit: str, target: Path) -> None:

@@ -215,6 +215,11 @@ class Comparison:
         details = self.details
         found = [note for side in self.names for note in details["sides"][side].get("notes", ())]
         found += details["notes"]
+        if details.get("disturbed"):
+            found.append(
+                f"other work took {details['disturbance']:.0%} of the time, so the times are too "
+                "long; the ratio may stand"
+            )
         found += scripts.cautions(details["sides"][self.names[0]])
         found += [
             f"only early epochs were timed, and {course['varies']} may make later ones differ"
@@ -306,6 +311,8 @@ class Comparison:
             row |= {"speedup": self.speedup, "verdict": self.verdict, "check": self.check}
             row |= {"same_results": self.same_results, "cautions": "; ".join(self.cautions)}
             row["status"] = self.verdict if self.same_results is False else "ok"
+        if note := "disturbed" if self.details.get("disturbed") else side.get("time_note"):
+            row["step_s_note"] = note
         if self.unit != "step":
             row[f"{self.unit}_s"] = getattr(self.whole, which)
         for key, value in side.get("params", {}).items():

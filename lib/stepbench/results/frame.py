@@ -47,6 +47,8 @@ OPTIONAL = (
     *("efficiency", "communication_s", "rank_memory"),
     *("step_joules", "sample_joules", "sm_mhz", "temperature_c", "device_memory"),
 )
+# A study adds these, for a time that disagrees with another of the same step.
+NOTES = ("loop_s_note", "paired_s_note", "twin_s_note")
 VERSIONS = ("torch", "driver", "cuda", "rocm", "cudnn")
 COPYING_WORKLOADS = ("cnn", "scaling", "scaling.data_parallel")
 PHASE = "phase_{}_s"
@@ -90,17 +92,25 @@ def seconds_of(frame: pd.DataFrame) -> pd.Series:
     return frame.median_s.fillna(frame.mean_s)
 
 
+def with_loop(frame: pd.DataFrame) -> pd.DataFrame:
+    """Fill `loop_s` with the median where a record has no plain loop, as its rates are filled."""
+    typical = dict(zip(LOOP, ("median_s", "low_s", "high_s"), strict=True))
+    has_loop = frame.loop_s.notna()
+    return frame.assign(**{n: frame[n].where(has_loop, frame[m]) for n, m in typical.items()})
+
+
 def _figures(case: CaseRecord) -> dict[str, Any]:
     """The cells of a case that ran."""
     copied = ("assumed", "ops", "first_step_s", "peak_memory", "memory_kind", "dtype", "disturbed")
     cells: dict[str, Any] = {n: case.get(n) for n in (*copied, "flops", "matmul_flops_per_s")}
     middle, low, high = median_time(case)
     cells |= _statistics(case["samples"], low, high) | derived(case)
-    cells |= zip(LOOP, loop_time(case) or (), strict=False)
+    loop = loop_time(case)
+    cells |= zip(LOOP, loop or (), strict=False)
     cells |= {PHASE.format(name): s for name, s in (case.get("phases") or {}).items()}
     cells["reruns"] = len(case.get("reruns") or ())
     cells["threads"] = (case.get("flags") or {}).get("threads")
-    cells["cautions"] = "; ".join(cautions(case, (low, high))) or None
+    cells["cautions"] = "; ".join(cautions(case, loop.interval if loop else (low, high))) or None
     seconds = cells.get("loop_s", middle)
     batch = case["params"].get("batch")  # Only the earliest records have no `items`.
     if type(items := case.get("items", type(batch) is int and batch)) in (int, float):
@@ -135,7 +145,7 @@ def row(stored: CaseRecord | record.Record, path: Path | None) -> dict[str, Any]
 
 def parameters(frame: pd.DataFrame) -> list[str]:
     """The columns beyond the standard ones."""
-    standard = (*IDENTITY, *OUTCOME, *CONTEXT, *OPTIONAL, "reused")
+    standard = (*IDENTITY, *OUTCOME, *CONTEXT, *OPTIONAL, *NOTES, "reused")
     return [name for name in frame if name not in standard and not name.startswith("phase_")]
 
 

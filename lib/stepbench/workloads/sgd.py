@@ -18,6 +18,14 @@ Rule = Callable[..., Any]
 SINGA = {"momentum": 0.9, "weight_decay": 1e-5}
 
 
+def check_rule(rule: object) -> None:
+    if isinstance(rule, type) or not callable(rule):
+        raise InputError(
+            "an update must be a function of (weights, gradients, momenta, lr, momentum, decay) "
+            f"that changes the weights and momenta in place, not {rule!r}"
+        )
+
+
 class ByRule(torch.optim.Optimizer):
     """Momentum SGD that leaves the arithmetic to a function. The momenta start at zero."""
 
@@ -29,11 +37,7 @@ class ByRule(torch.optim.Optimizer):
         momentum: float = 0.0,
         weight_decay: float = 0.0,
     ) -> None:
-        if isinstance(rule, type) or not callable(rule):
-            raise InputError(
-                "an update must be a function of (weights, gradients, momenta, lr, momentum, "
-                f"decay), not {rule!r}"
-            )
+        check_rule(rule)
         super().__init__(parameters, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
         self.rule = rule
         for group in self.param_groups:
