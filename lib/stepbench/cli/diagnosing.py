@@ -29,7 +29,7 @@ def _doctor(args: argparse.Namespace) -> int:
 
 
 def _given(args: argparse.Namespace, *more: str) -> dict[str, Any]:
-    wanted = "model", "mode", "batch", "size", "input", "device", *more
+    wanted = "mode", "batch", "size", "input", "device", *more
     return {name: value for name in wanted if (value := getattr(args, name)) is not None}
 
 
@@ -51,6 +51,13 @@ def _model_or_trace(value: str) -> str | Path:
     return Path(value) if is_path or os.path.exists(value) else model(value)
 
 
+def _named(args: argparse.Namespace, kinds: str = "a model") -> Any:
+    """Return the command's one subject as it was typed: one of these `kinds`, or a script."""
+    if (args.script is None) == (args.model is None):
+        raise InputError(f'give {kinds}, or a script as in --script "train.py --batch 64"')
+    return args.model or args.script
+
+
 def _script(line: str, args: argparse.Namespace, given: dict[str, Any]) -> Any:
     from stepbench.scripts import from_command_line
 
@@ -65,9 +72,8 @@ def _subject(named: str | Path, args: argparse.Namespace) -> Any:
     if args.script is not None:
         return _script(str(named), args, given)
     if not isinstance(named, Path):
-        given["model"] = named
-        return sb.workload(**given)
-    if stray := (given.keys() - {"model"}) | ({"trace"} if args.trace else set()):
+        return sb.workload(named, **given)
+    if stray := given.keys() | ({"trace"} if args.trace else set()):
         raise InputError(f"--{min(stray)} is for a model, and {named} is read as a trace")
     return named
 
@@ -87,9 +93,7 @@ def _show_difference(new: "sb.Profile", old: "sb.Profile", as_json: bool) -> Non
 
 
 def _profile(args: argparse.Namespace) -> int:
-    if (args.script is None) == (args.model is None):
-        raise InputError('give a trace, a model, or a script as in --script "train.py --batch 64"')
-    new, old = _subject(args.model or args.script, args), None
+    new, old = _subject(_named(args, "a trace, a model"), args), None
     if args.against is not None:
         try:
             old = _subject(args.against if args.script else _model_or_trace(args.against), args)
@@ -110,13 +114,6 @@ def _price(value: str) -> list[tuple[str, float]]:
     raise argparse.ArgumentTypeError(f"{value!r} is no price; write it as in 4090=0.40")
 
 
-def _model_or_script(args: argparse.Namespace) -> Any:
-    if (args.script is None) == (args.model is None):
-        raise InputError('give a model, or a script as in --script "train.py --batch 64"')
-    args.device = args.model and "cpu"  # No card of this machine is looked for.
-    return _subject(args.model or args.script, args)
-
-
 def _predict(args: argparse.Namespace) -> int:
     from stepbench.prediction.predicting import describe
     from stepbench.results import loading
@@ -125,9 +122,9 @@ def _predict(args: argparse.Namespace) -> int:
         raise InputError("--price gives one card different prices; keep one")
     results = loading.quietly(args.results, args.results_batch) if args.results else None
     complain([] if results is None else loading.notes(results))
-    found = sb.predict(
-        _model_or_script(args), results, prices=dict(args.price), timeout=args.timeout
-    )
+    args.device = args.model and "cpu"  # No card of this machine is looked for.
+    subject = _subject(_named(args), args)
+    found = sb.predict(subject, results, prices=dict(args.price), timeout=args.timeout)
     cards = json.loads(found.to_json(orient="records"))
     fields = {"predicted": cards, **found.attrs}
     print(text.as_json(fields) if args.json else masking.text(describe(found)))
@@ -136,12 +133,11 @@ def _predict(args: argparse.Namespace) -> int:
 
 def _tune(args: argparse.Namespace) -> int:
     given = _given(args, "seconds", "compile", "exact")
-    if (args.script is None) == (args.model is None):
-        raise InputError('give a model, or a script as in --script "train.py --batch 64"')
+    subject = _named(args)
     if args.script is not None:
-        given["model"] = _script(args.script, args, given)
+        subject = _script(subject, args, given)
         given.pop("mode", None)
-    _show(sb.tune(**given), args.json)
+    _show(sb.tune(subject, **given), args.json)
     return 0
 
 
