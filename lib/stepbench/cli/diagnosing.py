@@ -153,7 +153,9 @@ def add(command: NewCommand) -> None:
     )
     tune.add_argument("model", nargs="?", type=model, metavar="MODEL", help=MODEL)
     predict.add_argument("model", nargs="?", type=model, metavar="MODEL", help=MODEL)
-    for parser in (profile, tune, predict):
+    for verb, parser in {"profile": profile, "tune": tune, "predict": predict}.items():
+        parser.option('--script "SCRIPT ARGUMENTS"', str, f"{verb} this, and not a model")
+        arguments.add_permissions(parser)
         parser.switch("--json", JSON)
         parser.option("--mode", str, f"{', '.join(names.MODES)} (default: train)")
         parser.option("--batch", int, "(default: 12)")
@@ -168,20 +170,14 @@ def add(command: NewCommand) -> None:
         parser.option("--timeout", float, "seconds allowed for one start and run")
 
     profile.option("--trace FILE", str, "write a Chrome trace, for ui.perfetto.dev")
-    profile.option('--script "SCRIPT ARGUMENTS"', str, "profile this, and not a model")
     profile.option("--against OLD", str, "another of the same kind: list what has changed since")
-    arguments.add_permissions(profile)
 
     predict.set_defaults(price=[])
-    predict.option('--script "SCRIPT ARGUMENTS"', str, "predict this, and not a model")
-    arguments.add_permissions(predict)
     hourly = "an hour's price, such as 4090=0.40; repeat it for more cards"
     predict.values("--price CARD=PRICE", _price, hourly)
     predict.option("--results PATH", path, "calibrate on these results")
     predict.option("--results-batch N", int, "their batch, if their files do not give it")
 
-    tune.option('--script "SCRIPT ARGUMENTS"', str, "tune this, and not a model")
     tune.option("--seconds", float, "the whole budget (default: 180 to infer, 600 to train)")
     tune.switch("--compile", "try torch.compile and CUDA graphs")
     tune.switch("--exact", "try no lower precision")
-    arguments.add_permissions(tune)
