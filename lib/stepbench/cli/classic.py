@@ -1,9 +1,9 @@
 """`stepbench classic`: measure as pytorch-gpu-benchmark does, and write files in its format."""
 
+import argparse
 import json
 import platform
 import sys
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from datetime import datetime
 from itertools import product, zip_longest
@@ -92,23 +92,18 @@ def _now() -> str:
     return datetime.now().strftime("%Y/%m/%d %H:%M:%S")
 
 
-def run(
-    folder: Path,
-    protocol: Protocol,
-    models: Sequence[str],
-    precisions: Sequence[str] | None,
-    device: str,
-    timeout: float,
-) -> list[MeasurementError]:
-    """Measure each case in a fresh process and save it at once. Returns the failures."""
+def run(args: argparse.Namespace) -> int:
+    """Measure each case in a fresh process and save it at once. Return the exit status."""
+    folder: Path = args.folder
+    protocol = Protocol(
+        args.WARM_UP, args.NUM_TEST, args.BATCH_SIZE, args.NUM_CLASSES, args.NUM_GPU
+    )
     start_server()
-    models = [
-        choose("model", name, zoo.torchvision_models())
-        for name in dict.fromkeys(models or cnn.CLASSIC)
-    ]
-    kinds = dict.fromkeys(map(names.precision, precisions or PRECISIONS))
+    wanted = [name for each in args.models or () for name in each] or cnn.CLASSIC
+    models = [choose("model", name, zoo.torchvision_models()) for name in dict.fromkeys(wanted)]
+    kinds = dict.fromkeys(map(names.precision, args.precision or PRECISIONS))
     kinds = dict.fromkeys(choose("precision", kind, PRECISIONS) for kind in kinds)
-    device, timeout = machine.device(device), duration("timeout", timeout)
+    device, timeout = machine.device(args.device), duration("timeout", args.timeout)
     devices = machine.describe()["devices"]
     if protocol.gpus > 1 and (device != "cuda:0" or f"cuda:{protocol.gpus - 1}" not in devices):
         raise InputError(f"-g {protocol.gpus} needs so many CUDA devices, from cuda:0 on; use -g 1")
@@ -141,4 +136,5 @@ def run(
                 _save(path, model, times)
                 bar.write(f"{case}: {sum(times) / len(times):.2f} ms on average", sys.stdout)
         store.write(folder / files.SYSTEM_INFO, f"{info}benchmark end : {_now()}\n")
-    return failures
+    print(f"Stored in {folder}")
+    return int(any(failure.status in ("error", "timeout") for failure in failures))

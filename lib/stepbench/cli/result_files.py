@@ -65,13 +65,7 @@ def _compare(args: argparse.Namespace) -> int:
 def _classic(args: argparse.Namespace) -> int:
     from stepbench.cli import classic
 
-    sizes = args.WARM_UP, args.NUM_TEST, args.BATCH_SIZE, args.NUM_CLASSES, args.NUM_GPU
-    models = [name for each in args.models or () for name in each]
-    failures = classic.run(
-        args.folder, classic.Protocol(*sizes), models, args.precision, args.device, args.timeout
-    )
-    print(f"Stored in {args.folder}")
-    return int(any(failure.status in ("error", "timeout") for failure in failures))
+    return classic.run(args)
 
 
 def _data(args: argparse.Namespace) -> int:
