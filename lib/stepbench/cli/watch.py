@@ -3,15 +3,12 @@
 import argparse
 import math
 import shlex
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import stepbench as sb
 from stepbench import masking, places, text
 from stepbench.cli import arguments
 from stepbench.errors import MeasurementError
-
-if TYPE_CHECKING:
-    from stepbench.profiling.findings import Finding
 
 SHOWN_RANKS = 8
 SLIVER = 0.05  # of the phase `other`
@@ -87,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     found, profile = running.with_measurement(script, args.seconds, args.timeout, workers)
     if rank:
         return 0
-    case, findings = found.details, list["Finding"]()
+    case, findings = found.details, []
     _, low, high = case_stats.loop_time(case) or (0, math.nan, math.nan)
     cautions = case_stats.cautions(case, (low, high)) + [SHORT_STEP] * (found.loop < SHORT_STEP_S)
     if isinstance(profile, MeasurementError):
