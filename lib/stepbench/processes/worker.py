@@ -73,8 +73,6 @@ _servers: dict[Start | None, _Server] = {}  # the one that was used last comes l
 
 def start_server(start: Start | None = None) -> _Server:
     """Return a fork server. Start it anew if a variable that libraries read once has changed."""
-    if os.name != "posix":
-        raise StepbenchError("measuring needs Linux or macOS; on Windows, use WSL")
     variables, found = host.tuning_variables(), _servers.pop(start, None)
     if found and (
         found.variables != variables
