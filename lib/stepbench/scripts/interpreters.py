@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +40,6 @@ def _ask(python: str, environ: Mapping[str, str]) -> dict[str, Any]:
         raise InputError(
             f"{python} does not run as Python 3; name an environment's bin/python"
         ) from None
-
-
-@cache
-def _own_code() -> dict[Path, bytes]:
-    return _code(places.PACKAGE)
 
 
 def _code(package: Path) -> dict[Path, bytes]:
@@ -88,7 +82,7 @@ def find(name: str, cwd: Path, environ: Mapping[str, str]) -> str | None:
     if not (found["stepbench"] and found["torch"]):
         lacking = "torch" if found["stepbench"] else "stepbench"
         raise InputError(f"{name} lacks {lacking}; install it with: {_install(path)}")
-    if _code(Path(found["stepbench"]).parent) != _own_code():
+    if _code(Path(found["stepbench"]).parent) != _code(places.PACKAGE):
         again = _install(path, "--force-reinstall", "--no-deps")
         raise InputError(f"{name} has another version of stepbench; install this one with: {again}")
     return path
