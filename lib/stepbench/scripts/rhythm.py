@@ -54,13 +54,12 @@ class Rhythm(NamedTuple):
     @property
     def request_level(self) -> int | None:
         """The place among the loops of the user's `for` around a loop that generates, if any."""
-        *outer, inner = self.loops or [None]
-        if inner and self.by_call and (inner.kind != "for" or not inputs.is_users(inner.file)):
-            levels = [
-                level for level, loop in enumerate(outer) if loop and inputs.is_users(loop.file)
-            ]
-            return max(levels, default=None)
-        return None
+        if not (self.loops and self.by_call):
+            return None
+        *outer, inner = self.loops
+        if inner.over_items and inputs.is_users(inner.file):
+            return None
+        return max((n for n, loop in enumerate(outer) if inputs.is_users(loop.file)), default=None)
 
     def _closing(self, events: Sequence[Event]) -> list[Event]:
         closing = _of(events, "data" if self.key == LOADER else self.closer)

@@ -23,7 +23,7 @@ class Loop(NamedTuple):
     file: str
     first: int  # its lines
     last: int
-    kind: str = "comprehension"  # or "while", "count" as in `for _ in range(n)`, or "for"
+    over_items: bool = False  # a `for`, but none that only counts, as `for _ in range(n)` does
     exits: tuple[int, ...] = ()  # the lines of each `break` and `return` in it
     tests_turn: int | None = None  # the line of an `if` that compares its variable, as `epoch > 5`
 
@@ -75,15 +75,15 @@ def _tests_turn(loop: ast.For | ast.While) -> int | None:
     return None
 
 
+def _only_counts(loop: ast.For) -> bool:
+    calls = (each for each in ast.walk(loop.iter) if isinstance(each, ast.Call))
+    return any(ast.unparse(c.func).endswith("range") and len(c.args) < 3 for c in calls)
+
+
 def _describe(file: str, node: ast.For | ast.While) -> Loop:
-    kind = "while"
-    if isinstance(node, ast.For):
-        calls = (each for each in ast.walk(node.iter) if isinstance(each, ast.Call))
-        counts = any(ast.unparse(c.func).endswith("range") and len(c.args) < 3 for c in calls)
-        kind = "count" if counts else "for"
-    return Loop(
-        file, node.lineno, node.end_lineno or 0, kind, tuple(_exits(node)), _tests_turn(node)
-    )
+    over_items = isinstance(node, ast.For) and not _only_counts(node)
+    exits = tuple(_exits(node))
+    return Loop(file, node.lineno, node.end_lineno or 0, over_items, exits, _tests_turn(node))
 
 
 def loops_in(stack: Stack) -> tuple[Loop, ...]:
