@@ -119,18 +119,13 @@ class Epochs:
                 return each
         return None
 
-    def _outer(self, first: int = 0) -> list[Pass] | None:
-        """Return the passes of the loops around the steps' own, if each has a known length."""
-        passes = [self.levels.get(level) for level in range(first, self.level)]
-        known = [each for each in passes if each and each.length]
-        return known if len(known) == len(passes) else None
-
-    def _all_turns(self) -> float:
-        outer = self._outer()
-        return math.prod(each.length or 0 for each in outer) if outer else math.inf
+    def _turns_in(self, levels: range) -> int:
+        """Return the product of these loops' lengths: 0 if one is unknown, or there are none."""
+        passes = [self.levels.get(level) for level in levels]
+        return math.prod((each and each.length) or 0 for each in passes) if passes else 0
 
     def _turns_taken(self) -> int:
-        """Return how many turns the innermost of those loops has finished."""
+        """Return how many turns the loop around the steps' own has finished."""
         taken = 0
         for each in (self.levels.get(level) for level in range(self.level)):
             taken = taken * (each.length or 0) + each.given - 1 if each else 0
@@ -143,7 +138,8 @@ class Epochs:
         if ended.skipped and ended.given < (self._items or 0) and not self.own:
             self.current, self.lost = None, LEFT_EARLY
             return
-        if self._cap and not (following or self._cap.restarts) and turns < self._all_turns():
+        all_turns = self._turns_in(range(self.level)) or math.inf
+        if self._cap and not (following or self._cap.restarts) and turns < all_turns:
             self._cap, self._items = None, ended.length  # It has ended the whole run.
         elif not (ended.skipped or self._cap):
             self._items = ended.given
@@ -236,9 +232,8 @@ class Epochs:
 
     def epochs_in(self, level: int) -> float | None:
         """Return the epochs in one pass of the loop at this level, if that is known."""
-        if not (self._turns_an_epoch and (outer := self._outer(level))):
-            return None
-        return math.prod(each.length or 0 for each in outer) / self._turns_an_epoch
+        turns = self._turns_in(range(level, self.level))
+        return turns / self._turns_an_epoch if turns and self._turns_an_epoch else None
 
     def run_steps(self) -> float | None:
         """Return the steps of the whole loop, if its limits or the lengths of its passes tell."""
@@ -254,14 +249,10 @@ class Epochs:
         )
 
     def _steps_of_passes(self) -> float | None:
-        loop, outer = self.levels.get(self.level), self._outer()
         if self.steps and self.level:
             epochs = self.epochs_in(0)
             return epochs and epochs * self.steps
-        if self.lost in (None, ENDLESS) and loop and loop.length and outer is not None:
-            turns, rate = (
-                math.prod(each.length or 0 for each in (*outer, loop)),
-                self._loop_pace.rate,
-            )
-            return rate and round(turns / rate, 3)
+        turns, rate = self._turns_in(range(self.level + 1)), self._loop_pace.rate
+        if self.lost in (None, ENDLESS) and turns and rate:
+            return round(turns / rate, 3)
         return None
