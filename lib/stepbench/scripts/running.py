@@ -176,8 +176,7 @@ class Run:
         elif "No such file" in words and not isinstance(error, OSError) and scratch.changed():
             hint = "C code may have missed a file or folder that exists only in the scratch folder"
         if hint and not isinstance(error, StepbenchError):
-            kind = RuntimeError if isinstance(error, KeyError) else type(error)
-            explained = RuntimeError(f"{hint}: {kind.__name__}: {words}")
+            explained = RuntimeError(f"{hint}: {type(error).__name__}: {words}")
             raise explained.with_traceback(error.__traceback__) from None
 
     def resume(self) -> Any:
