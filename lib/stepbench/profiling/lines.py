@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from functools import reduce
 from itertools import takewhile
+from traceback import walk_stack
 from types import FrameType
 
 from stepbench import inputs, text
@@ -29,11 +30,8 @@ Place = tuple[str, int]
 Stack = tuple[Place, ...]  # the outermost frame first
 
 
-def _stack(frame: FrameType | None) -> Stack:
-    places = []
-    while frame:
-        places.append((frame.f_code.co_filename, frame.f_lineno or 0))
-        frame = frame.f_back
+def _stack(frame: FrameType) -> Stack:
+    places = [(each.f_code.co_filename, number or 0) for each, number in walk_stack(frame)]
     return tuple(reversed(places))
 
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from linecache import getline
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -37,21 +38,19 @@ def _site(own: object = None) -> Site | None:
 
     A model that a line only returns is followed to the line that gives it a name.
     """
-    frame: Any = sys._getframe(2)
     direct, found = True, None
-    while frame:
+    for frame, number in walk_stack(sys._getframe(2)):
         file = frame.f_code.co_filename
         constructing = own is not None and frame.f_locals.get("self") is own
         if not (constructing or file.startswith(("<", inputs.PACKAGE))):
             if inputs.is_users(file):
-                code = masking.code(getline(file, frame.f_lineno).strip())
-                found = Site(f"{os.path.relpath(file)}:{frame.f_lineno}", code, direct)
+                code = masking.code(getline(file, number).strip())
+                found = Site(f"{os.path.relpath(file)}:{number}", code, direct)
                 if not (isinstance(own, nn.Module) and code.startswith("return ")):
                     break
             elif found:
                 break
             direct &= inputs.is_users(file) or f"{os.sep}torch{os.sep}" in file
-        frame = frame.f_back
     return found
 
 
