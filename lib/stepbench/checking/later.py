@@ -64,25 +64,21 @@ def _other_results(ours: History, theirs: History, on_cpu: bool) -> tuple[bool |
     return None, f"unchecked: later steps, as {words}; other random numbers may explain that"
 
 
+def _flipped(side: History, moment: str) -> list[tuple[str, str]]:
+    first = next(iter(side.flags.values()))
+    return [key for key, flag in side.flags[moment].items() if flag != first[key]]
+
+
 def _other_flags(ours: History, theirs: History) -> tuple[bool, str] | None:
     """Find a module that changes its `training` flag on one side only."""
-    if (modes := [ours.evaluation_modes, theirs.evaluation_modes]) in (
-        [{False}, {True}],
-        [{True}, {False}],
-    ):
-        side = "baseline" if True in modes[0] else "candidate"
-        return False, f"only the {side} evaluates in training mode; is model.eval() missing?"
+    sides = ("candidate", theirs, ours), ("baseline", ours, theirs)
+    for side, own, other in sides:
+        if own.evaluation_modes == {True} and other.evaluation_modes == {False}:
+            return False, f"only the {side} evaluates in training mode; is model.eval() missing?"
     for moment in (each for each in ours.flags if each in theirs.flags):
-        flipped = [
-            [key for key, flag in side.flags[moment].items() if flag != first[key]]
-            for side in (ours, theirs)
-            for first in [next(iter(side.flags.values()))]
-        ]
-        for side, own, other, others in (
-            ("candidate", theirs, ours, flipped[0]),
-            ("baseline", ours, theirs, flipped[1]),
-        ):
-            for key in flipped[side == "candidate"]:
+        for side, own, other in sides:
+            others = _flipped(other, moment)
+            for key in _flipped(own, moment):
                 flag = own.flags[moment][key]
                 # Under other names, only a side that changes nothing at all shows a difference.
                 if other.flags[moment].get(key, flag if others else not flag) != flag:
