@@ -199,7 +199,6 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
         "build_s": built.seconds,
         "first_step_s": steps.times[0],
         "step_s": min(steps.times),
-        "notes": ran["notes"],
         "inherited": child.inherited,
         "needs": needs,
         "room": room,

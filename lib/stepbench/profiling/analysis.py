@@ -100,9 +100,8 @@ class Analysis:
         exposed = float(seconds[talks & ~slices.computing].sum()) if talks.any() else None
         if self.on_device or not talks.any():  # What gloo's threads free is not recorded.
             causes += self.allocations.growth()
-        loads = any(cause["kind"] == "data" for cause in causes)
-        loads |= len(named(steps.host, places.LOADER)) > 0
-        waited = sum(cause["seconds"] for cause in causes if cause["kind"] == "data")
+        waits = [cause["seconds"] for cause in causes if cause["kind"] == "data"]
+        loads = waits or len(named(steps.host, places.LOADER))
         cautions, lost = list(steps.cautions), self._lost_share()
         if lost > MAX_LOST:
             queued = slices.kernel == NONE
@@ -121,7 +120,7 @@ class Analysis:
             "steps": steps.count,
             "span_s": total,
             "busy_s": busy,
-            "data_wait_s": float(waited) if loads else None,
+            "data_wait_s": float(sum(waits)) if loads else None,
             "communication_s": float(seconds[talks].sum()) if talks.any() else None,
             "exposed_communication_s": exposed,
             "peak_memory": self.allocations.peak(),

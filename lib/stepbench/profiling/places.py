@@ -101,9 +101,9 @@ class Places:
     def __init__(self, steps: Steps, sites: Sites) -> None:
         self.sites = sites
         self._nodes, self._origins = innermost(steps.nodes), _origins(steps, steps.nodes)
-        known = pd.DataFrame([*sites.known, Site()], columns=Site._fields)
-        self._names = known[["layer", "line"]].to_numpy(object)
-        self._layers = pd.factorize(known.layer)[0]
+        self.known = pd.DataFrame([*sites.known, Site()], columns=Site._fields)
+        self._names = self.known[["layer", "line"]].to_numpy(object)
+        self._layers = pd.factorize(self.known.layer)[0]
         self._begun_in = self._layers[sites.track.at(steps.nodes.start)]
         self._phases, self._engine = innermost(sites.phases), innermost(sites.engine)
         self._loading = innermost(named(steps.host, LOADER))

@@ -47,8 +47,7 @@ def rows(
     """
     on_device, count = not steps.kernels.empty, steps.count or 1
     talks = (slices.row == COMMUNICATION).to_numpy()
-    sites = pd.DataFrame([*places.sites.known, Site()], columns=Site._fields)
-    named = sites.iloc[np.where(talks, NONE, slices.site)].set_axis(slices.index)
+    named = places.known.iloc[np.where(talks, NONE, slices.site)].set_axis(slices.index)
     work, at = (steps.kernels, slices.kernel) if on_device else (steps.operators, slices.operator)
     # What is in no other part counts as the forward pass, which only a layer or a mark confirms.
     unsure = (slices.part == FORWARD) & ((slices.phase != OTHER) | (named.layer == ""))

@@ -72,10 +72,9 @@ class Tuning:
         return lines
 
     def _rows(self) -> list[tuple[str, str, str]]:
-        verdicts = dict.fromkeys(self.kept, "kept") | dict.fromkeys(self.rejected, "rejected")
-        verdicts |= {
-            name: "" for name in self.rejected if self.reasons[name].startswith("not tried")
-        }
+        verdicts = dict.fromkeys(self.kept, "kept")
+        for name in self.rejected:
+            verdicts[name] = "" if self.reasons[name].startswith("not tried") else "rejected"
         return [(verdict, name, self.reasons[name]) for name, verdict in verdicts.items()]
 
     def __repr__(self) -> str:
