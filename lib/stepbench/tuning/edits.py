@@ -29,20 +29,16 @@ def _at(site: Site | None, what: str, edit: str, code: str) -> str:
     """Write one edit as comments and code. `what` names the thing where its line is not known."""
     if site is None:
         return f"# For {what}, {edit}\n{code}"
-    sentence = edit if site.direct else f"a library calls {what} under this line. There, {edit}"
-    return f"# {site.place}: {site.code}\n#   {sentence[0].upper()}{sentence[1:]}\n{code}"
+    return f"# {site.place}: {site.code}\n#   {edit[0].upper()}{edit[1:]}\n{code}"
 
 
 def _arguments(site: Site | None, what: str, options: Mapping[str, object]) -> str:
     given = ", ".join(f"{name}={value!r}" for name, value in options.items())
-    direct = site and site._replace(direct=True)
-    if site and "**" in site.code:
-        how = f"put these arguments among those that {what} gets with **:"
-        return _at(direct, what, how, given)
     how = "" if site and site.direct else ", or the call that makes it,"
-    return _at(
-        direct, what, f"give {what}{how} these arguments, in place of any by their names:", given
-    )
+    edit = f"give {what}{how} these arguments, in place of any by their names:"
+    if site and "**" in site.code:
+        edit = f"put these arguments among those that {what} gets with **:"
+    return _at(site, what, edit, given)
 
 
 def _added(change: Change, site: Site | None) -> str:
@@ -55,7 +51,7 @@ def _added(change: Change, site: Site | None) -> str:
     if site and not found:
         edit = "give the model a name, such as `model`, and once it is on its device, add:"
     code = re.sub(rf"\b{subject}\b", found[1] if found else subject, change.code)
-    return _at(site and site._replace(direct=True), f"the {subject}", edit, code)
+    return _at(site, f"the {subject}", edit, code)
 
 
 def _for_trainer(recipe: Sequence[Change], found: Facts) -> list[str]:
@@ -81,7 +77,10 @@ def _for_workload(recipe: Sequence[Change], found: Facts) -> list[str]:
         if change.autocast:
             code = f'with torch.autocast("{found["kind"]}", torch.bfloat16):'
             edit = "call the model in this block, and call .float() on its output:"
-            parts += [_at(site, "the model", edit, code) for site in sites["call"]]
+            within = f"a library calls the model under this line. There, {edit}"
+            for site in sites["call"]:
+                words = within if site and not site.direct else edit
+                parts.append(_at(site, "the model", words, code))
         elif change.subject:
             parts += [_added(change, site) for site in sites[change.subject]]
         elif change.code:
