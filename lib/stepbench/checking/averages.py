@@ -37,9 +37,8 @@ class Paths:
             return False
         rounding = epsilon(dtype, *(p.dtype for p in group)) * abs(values)
         (low, high), slack = self.ranges[shape], len(group[0].values) * rounding[:MATCHED_ELEMENTS]
-        inside = (low - slack <= values[:MATCHED_ELEMENTS]) & (
-            values[:MATCHED_ELEMENTS] <= high + slack
-        )
+        matched = values[:MATCHED_ELEMENTS]
+        inside = (low - slack <= matched) & (matched <= high + slack)
         followed = [p for p, share in zip(group, inside.mean(1), strict=True) if share >= 0.9]
         if alone:
             followed = [p for p in followed if values.size >= MIN_ELEMENTS and p.values[0].any()]

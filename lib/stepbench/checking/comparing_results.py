@@ -100,9 +100,8 @@ class Examiner:
                 if name != self.baseline
             }
         self._follows, ranks = checker.follows, ranks_of(payloads[self.baseline])
-        self._followed = {n for n, each in payloads.items() if ranks_of(each) == ranks} - {
-            *self.unchecked
-        }
+        alike = {name for name, each in payloads.items() if ranks_of(each) == ranks}
+        self._followed = alike - set(self.unchecked)
         return {self.baseline: checker.facts} | candidates
 
     def follow(self, name: str, call: Call, seconds: float) -> None:

@@ -116,12 +116,8 @@ def _among(
     for index, (tensor, a, b, rounding, count) in enumerate(rows):
         # Sizes span decades in a deep network, so only the neighbours say what is tiny.
         largest = max(ours for ours, _ in sizes[max(0, index - 2) : index + 3])
-        zero = (
-            ZERO_ROUNDINGS
-            * min(epsilon(tensor.dtype), epsilon("float32"))
-            * largest
-            * math.sqrt(count)
-        )
+        spacing = min(epsilon(tensor.dtype), epsilon("float32"))
+        zero = ZERO_ROUNDINGS * spacing * largest * math.sqrt(count)
         error, apart = _apart(a, b, rounding + zero, pooled=quantity == GRADIENTS)
         share = max(sizes[index]) / largest if largest else 1.0
         is_zero = bool(a.any() and _norms(a).max() < zero)
@@ -221,17 +217,9 @@ def averages(pairs: Pairs, driven: bool) -> Iterator[Gap]:
         if errors:
             error = np.zeros(len(ours.gradients))
             error[-1] = max(errors)
-            spacing = epsilon(
-                ours.dtype, theirs.dtype, *(c.dtype for c in ours.copies if c.average)
-            )
-            yield Gap(
-                AVERAGES,
-                ours.label,
-                id(ours),
-                error,
-                0 * error,
-                spacing=spacing if driven else None,
-            )
+            dtypes = [copy.dtype for copy in ours.copies if copy.average]
+            spacing = epsilon(ours.dtype, theirs.dtype, *dtypes) if driven else None
+            yield Gap(AVERAGES, ours.label, id(ours), error, 0 * error, spacing=spacing)
 
 
 def buffers(ours: Trace, theirs: Trace) -> Iterator[Gap]:

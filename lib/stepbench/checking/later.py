@@ -29,9 +29,8 @@ class History:
     unskipped: int = 0  # the steps before anything was skipped
     random_state: int = 0
     settings: dict[tuple[int, int], dict[str, set[Any]]] = field(default_factory=dict)
-    flags: dict[str, dict[tuple[str, str], bool]] = field(
-        default_factory=dict
-    )  # by what they follow
+    # The `training` flags, by what they follow.
+    flags: dict[str, dict[tuple[str, str], bool]] = field(default_factory=dict)
     evaluation_modes: set[bool] = field(default_factory=set)  # the model's `training` flags there
     skipped_batches: int = 0
     last_epoch: float = math.inf  # the count of ends at which it had skipped to that
@@ -126,10 +125,8 @@ def _other_settings(
             identical = ours.losses[:agreed] == theirs.losses[:agreed] and ours.losses
             if ends < 2 or (identical and ours.skipped_batches == theirs.skipped_batches):
                 return False, words
-            return (
-                None,
-                f"unchecked: later epochs, as {words}; a metric's rounding may explain that",
-            )
+            doubt = "a metric's rounding may explain that"
+            return None, f"unchecked: later epochs, as {words}; {doubt}"
         agreed = step
     return None
 

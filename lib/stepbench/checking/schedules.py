@@ -104,11 +104,9 @@ def _of_one(schedule: Schedule, side: str, other: Tracked) -> Doubt | None:
     index = _parting(rates, np.full_like(rates, now))
     if index is None and schedule.complete:
         return None
-    words = (
-        f"only the {side} {'steps' if schedule.advanced else 'has'} a scheduler, {schedule.name}"
-    )
     if not schedule.advanced:
-        return Doubt(words, None, None)
+        return Doubt(f"only the {side} has a scheduler, {schedule.name}", None, None)
+    words = f"only the {side} steps a scheduler, {schedule.name}"
     step = None if index is None else _when(schedule, index, steps)
     if index is not None:
         words += f", which takes lr from {now:.4g} to {rates[index]:.4g} by step {step}"

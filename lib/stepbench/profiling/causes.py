@@ -52,10 +52,8 @@ class Search:
         waits = slices[(slices.part == DATA) & (slices.host | (not self.on_device))]
         if len(waits):
             loaders = self.steps.within(named(self.steps.host, LOADER))
-            spent, single = (
-                loaders.end - loaders.start,
-                loaders.name.astype(str).str.contains("Single"),
-            )
+            spent = loaders.end - loaders.start
+            single = loaders.name.astype(str).str.contains("Single")
             detail = "one process" if spent[single].sum() > spent.sum() / 2 else "workers"
             yield self._cause("data", waits.seconds.sum(), waits, detail if len(loaders) else "")
 
@@ -82,9 +80,8 @@ class Search:
                     found = found.drop_duplicates("link")[lambda f: f.link.isin(pageable.link)]
                     gain += (pageable.end - pageable.start).sum() / self.count
                 if len(found):
-                    yield self._cause(
-                        kind, gain, found, found.groupby("within").seconds.sum().idxmax()
-                    )
+                    longest = found.groupby("within").seconds.sum().idxmax()
+                    yield self._cause(kind, gain, found, longest)
 
     def reads(self) -> Iterator[Cause]:
         """Without a device nothing waits, so this looks for the reads that would stall one."""
@@ -113,9 +110,8 @@ class Search:
         rows = self.slices.row[self.free.index]
         # A row's host time may also be a sleep or a Python loop, which no operation explains.
         spent = self.free.groupby(rows).sum()
-        most = (
-            work.groupby("row").size().reindex(spent.index, fill_value=0) / self.count * 10 * TINY_S
-        )
+        started = work.groupby("row").size().reindex(spent.index, fill_value=0) / self.count
+        most = started * 10 * TINY_S
         spent = spent.where(spent < 0.05 * self.slices.seconds.sum(), np.minimum(spent, most))
         yield self._cause("tiny", spent.sum(), tiny) | {"place": "", "row": ""}
         if len(own := tiny[tiny.row == spent.idxmax()]):

@@ -96,12 +96,8 @@ def _syncs(rows: pd.DataFrame, old: pd.DataFrame, new: pd.DataFrame) -> list[dic
     for own, other, more, less, status in ways:
         for name, exposed in own[~own.sync.isin(["", *other.sync])].groupby("sync"):
             added = (rows[more] - rows[less]).clip(lower=0)
-            taken = (
-                exposed.groupby(PLACE)
-                .seconds.sum()
-                .reindex(rows.index, fill_value=0)
-                .clip(upper=added)
-            )
+            idle = exposed.groupby(PLACE).seconds.sum()
+            taken = idle.reindex(rows.index, fill_value=0).clip(upper=added)
             if taken.sum() >= MIN_SHARE * own.seconds.sum():
                 rows[more] -= taken
                 times = {more: taken.sum(), less: 0.0, "line": exposed.sync_line.iloc[0]}
@@ -125,9 +121,8 @@ def _stands_out(group: pd.DataFrame, step_s: float, on_both_sides: bool) -> bool
     total = group[["old_s", "new_s", "noise", "doubt", "host_s"]].sum()
     on_host = on_both_sides and total.host_s > (total.old_s + total.new_s) / 2
     least = step_s * (MIN_HOST_SHARE if on_host else MIN_SHARE)
-    return bool(
-        abs(total.new_s - total.old_s) > max(least, total.noise + total.doubt * on_both_sides)
-    )
+    noise = total.noise + total.doubt * on_both_sides
+    return bool(abs(total.new_s - total.old_s) > max(least, noise))
 
 
 def _accounted(old: pd.DataFrame, new: pd.DataFrame) -> list[dict[str, Any]]:

@@ -104,9 +104,8 @@ class Span(NamedTuple):
     def whole(self) -> tuple[float, str]:
         """The seconds that a share refers to, as they fall on one step, and their name."""
         if self.case and (course := self.case.get("course")):
-            return self.seconds + epochs.beside_s(course), "epoch" if course[
-                "epoch_steps"
-            ] else "step"
+            name = "epoch" if course["epoch_steps"] else "step"
+            return self.seconds + epochs.beside_s(course), name
         return self.seconds, "step" if self.is_step else "trace"
 
 
@@ -160,11 +159,8 @@ def _finding(cause: Cause, span: Span) -> Finding:
         saved = text.seconds(gain) + (" a step" if whole == "epoch" else "")
         words += f" At most, a fix saves {saved} ({text.percent(gain / whole_s)} of the {whole})."
     found = Finding(words)
-    found.kind, found.place, found.gain_s = (
-        cause["kind"].removesuffix(" here"),
-        cause["place"],
-        gain,
-    )
+    found.kind = cause["kind"].removesuffix(" here")
+    found.place, found.gain_s = cause["place"], gain
     return found
 
 
@@ -210,19 +206,17 @@ def _matters(cause: Cause, span: Span) -> bool:
 def _between_steps(course: CourseFields) -> Iterator[Cause]:
     for kind in ("evaluation", "saving"):
         seconds, steps = course["beside"][kind], course["epoch_steps"]
-        spent = (
-            f"{text.durations(seconds * steps)[0]} an epoch"
-            if steps
-            else f"{text.seconds(seconds)} a step, on average"
-        )
+        if steps:
+            spent = f"{text.durations(seconds * steps)[0]} an epoch"
+        else:
+            spent = f"{text.seconds(seconds)} a step, on average"
         yield Cause(kind=kind, seconds=seconds, place="", detail=spent)
 
 
 def _can_be_changed(cause: Cause, outer_lines: Sequence[str], span: Span) -> bool:
     """A line that runs a library's whole loop cannot be, unless that has an argument for it."""
-    if cause["kind"] == "straggler" or not any(
-        f"{line} " in f"{cause['place']} " for line in outer_lines
-    ):
+    is_outer = any(f"{line} " in f"{cause['place']} " for line in outer_lines)
+    if cause["kind"] == "straggler" or not is_outer:
         return True
     if cause["kind"] == "sync":
         return span.remedy("sync") != REMEDIES["sync"]

@@ -56,10 +56,8 @@ def lasting(
 
 def graph_nodes(objects: list[Any]) -> int:
     """Count the nodes of autograd's graphs that live tensors keep."""
-    seen, pending = (
-        set(),
-        [each.grad_fn for each in _of_type(objects, Tensor) if not each._is_view()],
-    )
+    seen = set()
+    pending = [each.grad_fn for each in _of_type(objects, Tensor) if not each._is_view()]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)

@@ -14,9 +14,8 @@ from stepbench.profiling.reading import Trace, named
 from stepbench.profiling.steps import OPERATOR, Steps
 from stepbench.profiling.tracks import NONE, innermost, pick
 
-LIBRARY = (
-    r"(?i)^(?:void )?(?:[nr]ccl|msccl|oneccl)|nccl(?:Dev)?Kernel"  # All its kernels communicate.
-)
+# All kernels of these libraries communicate.
+LIBRARY = r"(?i)^(?:void )?(?:[nr]ccl|msccl|oneccl)|nccl(?:Dev)?Kernel"
 # What an operator's or a kernel's name says if it communicates. Inductor names a kernel that
 # computes after the operators beside it.
 EXCHANGE = (
@@ -24,9 +23,8 @@ EXCHANGE = (
     r"|^[nr]ccl:|param_comms|(?:(?<![a-z])all|(?-i:All))_?(?:reduce|gather|(?:to|2)_?all)"
     r"|reduce_?scatter|send_?recv|(?:nv|roc)shmem|multimem|cross_device|deep_ep)"
 )
-PATIENCE_S = (
-    1e-3  # A device that has not begun a kernel so long after its launch is busy elsewhere.
-)
+# A device that has not begun a kernel so long after its launch is busy elsewhere.
+PATIENCE_S = 1e-3
 WAITING = r"^_?c10d\w*::"  # the operators that start a collective, or wait for one
 TINY_S = 2e-5  # An operator or kernel this short costs about as much to start as to run.
 MAX_EVENT_S = 2.5e-6  # the most that following one Python call or line is taken to cost
@@ -112,16 +110,14 @@ def fit(
             counted = np.bincount(place[inside], events[inside])
             held = np.bincount(place[idle], seconds[idle], len(counted))
             cost = min(MAX_EVENT_S, (total - target) / max(counted.sum(), 1e-9))
-            seconds[idle] *= np.clip(1 - cost * counted / np.maximum(held, 1e-12), 0, 1)[
-                place[idle]
-            ]
+            kept = np.clip(1 - cost * counted / np.maximum(held, 1e-12), 0, 1)
+            seconds[idle] *= kept[place[idle]]
         usual = MAX_STRETCH * max(total, typical.get(phase, 0))
         reach = target if phase == DATA else min(target, usual)
         scaled = idle if on_device else inside
         if seconds[scaled].any():
-            seconds[scaled] *= (
-                max(0, reach - seconds[inside & ~scaled].sum()) / seconds[scaled].sum()
-            )
+            room = max(0, reach - seconds[inside & ~scaled].sum())
+            seconds[scaled] *= room / seconds[scaled].sum()
         unseen += max(0, target - seconds[inside].sum())
     rest = {"row": UNSEEN, "part": "unseen", "phase": "", "seconds": unseen, "start": np.inf}
     rest["corrected"] = unseen

@@ -102,10 +102,8 @@ def _for_model(recipe: Sequence[Change], mode: str, kind: str) -> list[str]:
     backward, update = "loss.backward()", "optimizer.step()"
     if autocast == "amp-fp16":
         parts.append(f'scaler = torch.amp.GradScaler("{kind}")  # once')
-        backward, update = (
-            "scaler.scale(loss).backward()",
-            "scaler.step(optimizer)\nscaler.update()",
-        )
+        backward = "scaler.scale(loss).backward()"
+        update = "scaler.step(optimizer)\nscaler.update()"
     block += f"loss = loss_fn(model(x), y)\n{backward}"
     return [*parts, f"{block}\n{update}" if mode == "train" else block]
 
