@@ -55,8 +55,17 @@ def _far_batch(work: Work, known: Calibration) -> bool:
     return bool(work.items and not low <= work.items / work.parts <= high)
 
 
-def _has_tf32(known: Calibration) -> bool:
-    return known.tf32 or bool(catalogue.has_tf32(known.card))
+def _other_settings(work: Work, known: Calibration) -> list[str]:
+    """Return where a step and a calibration differ in TF32 or in the layout of images."""
+    found = []
+    if work.dtype == "float32" and (known.tf32 or catalogue.has_tf32(known.card)):
+        if work.convolves and work.tf32 != known.tf32:
+            found.append(f"measured with TF32 {'on' if known.tf32 else 'off'}")
+        elif work.tf32_products and known.precision != "tf32":
+            found.append("matrix products measured with TF32 off")
+    if work.convolves and work.channels_last != known.channels_last:
+        found.append(f"measured {'with' if known.channels_last else 'without'} channels_last")
+    return found
 
 
 def differences(work: Work, known: Calibration) -> list[str]:
@@ -82,13 +91,7 @@ def differences(work: Work, known: Calibration) -> list[str]:
         found.append("no language model measured")
     elif work.tokens and work.items and work.tokens / work.items > REACH * known.tokens:
         found.append(f"measured at up to {known.tokens:,} tokens")
-    tf32 = work.tf32 and _has_tf32(known)
-    if work.dtype == "float32" and work.convolves and tf32 != known.tf32:
-        found.append(f"measured with TF32 {'on' if known.tf32 else 'off'}")
-    elif work.dtype == "float32" and _has_tf32(known) and work.tf32_products:
-        found += ["matrix products measured with TF32 off"] * (known.precision != "tf32")
-    if work.convolves and work.channels_last != known.channels_last:
-        found.append(f"measured {'with' if known.channels_last else 'without'} channels_last")
+    found += _other_settings(work, known)
     if work.compiled:
         found.append("measured without torch.compile")
     if known.families < 3 and not (work.tokens and known.tokens):
@@ -217,12 +220,11 @@ def forecast(
 
 def _distance(work: Work, known: Calibration) -> tuple[int, ...]:
     """Another setting runs other kernels, so that counts before how much else is unlike."""
-    unlike = differences(work, known)
-    settings = sum("TF32" in each or "channels_last" in each for each in unlike)
+    settings, unlike = _other_settings(work, known), differences(work, known)
     other_type = names.PRECISIONS[known.precision] != work.dtype
     other_products = (known.precision == "tf32") != work.tf32_products
     other_mode = known.trains != work.trains
-    return other_mode, settings, len(unlike), other_type, other_products, -known.cases
+    return other_mode, len(settings), len(unlike), other_type, other_products, -known.cases
 
 
 def fastest(cards: pd.DataFrame) -> list[str]:
