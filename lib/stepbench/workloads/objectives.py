@@ -163,6 +163,12 @@ def _target_name(model: nn.Module, batch: Batch) -> tuple[str | None, bool]:
     )
 
 
+def _tokens(batch: Batch) -> Tensor | None:
+    """Return the batch's token ids, if its first input is of integers."""
+    given = containers.tensors([batch.keywords.get("input_ids"), batch.args, batch.keywords])
+    return given[0].long() if given and given[0].dtype in (torch.int32, torch.int64) else None
+
+
 def choose_training(
     model: nn.Module, raw: Any, batch: Batch, assumed: dict[str, str], notes: list[str]
 ) -> Training:
@@ -178,10 +184,6 @@ def choose_training(
 
         return Training(Objective(assumed, has_targets=True), arrange)
 
-    def tokens(each: Batch) -> Any:
-        given = containers.tensors([each.keywords.get("input_ids"), *each[:2]])
-        return given[0].long() if given and given[0].dtype in (torch.int32, torch.int64) else None
-
     ways: list[tuple[Training, dict[str, str]]] = []
     if own := callable(getattr(model, "training_step", None)):
         if not getattr(model, "automatic_optimization", True):
@@ -189,8 +191,8 @@ def choose_training(
         ways += _own_steps(raw, assumed)
     if name and not filled and batch.target is not None:
         ways.append((giving(lambda each: each.target), {}))
-    elif name and not filled and tokens(batch) is not None:
-        ways.append((giving(tokens), {"targets": "the input's own tokens"}))
+    elif name and not filled and _tokens(batch) is not None:
+        ways.append((giving(_tokens), {"targets": "the input's own tokens"}))
     chosen, why = Training(Objective(assumed, filled)), None
     for way, made_up in ways:
         if not (failure := failure_of(model, way, raw, batch)):
@@ -214,8 +216,7 @@ def optimizer_for(model: Any, batch: Batch, assumed: dict[str, str]) -> Optimize
 
     That is AdamW for a language model, which looks its input up in an embedding.
     """
-    given = containers.tensors([batch.keywords.get("input_ids"), *batch[:2]])
-    has_tokens = bool(given) and given[0].dtype in (torch.int32, torch.int64)
+    has_tokens = _tokens(batch) is not None
     is_language = has_tokens and any(isinstance(each, nn.Embedding) for each in model.modules())
     words = "AdamW" if is_language else "momentum SGD"
     if callable(getattr(model, "configure_optimizers", None)):
