@@ -679,7 +679,8 @@ def test_a_language_model_on_a_card_without_one_is_also_scaled_from_the_h100():
     params = {"model": "gpt2", "precision": "amp-bf16", "batch": 16, "context": 1024}
     work = work_of(transformer.build, params)
     cards = forecast.forecast(work, calibration.shipped(), {}).set_index("device_name")
-    at_mfu = 16 * 1024 * transformer.SIZES["gpt2"].training_flops(1024) / 312e12
+    size = transformer.SIZES["gpt2"]
+    at_mfu = 16 * 1024 * (6 * size.weights + 12 * size.layers * size.width * 1024) / 312e12
     a100 = cards.loc["A100-SXM4-40GB"]  # LLM Foundry reached 45% there, and eager code gets less.
     assert a100.low_s < at_mfu / 0.35 < a100.high_s and "scaled by the peaks" in a100.basis
     longer = forecast.forecast(replace(work, items=1), calibration.shipped(), {})

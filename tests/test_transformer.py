@@ -19,6 +19,7 @@ from stepbench.workloads import transformer, user_model, zoo
 TINY, CPU = transformer.SIZES["tiny"], torch.device("cpu")
 LAYERS, WIDTH, VOCABULARY = TINY
 MATRICES = LAYERS * 12 * WIDTH**2 + VOCABULARY * WIDTH
+TOKEN_FLOPS = 6 * MATRICES + 12 * LAYERS * WIDTH * 16  # in training, as the PaLM paper counts them
 tiny = partial(transformer.build, "tiny", batch=4, context=16, device="cpu")
 
 
@@ -36,9 +37,8 @@ tiny = partial(transformer.build, "tiny", batch=4, context=16, device="cpu")
 )
 def test_the_models_flops_are_the_closed_form_however_it_is_trained(options):
     counts = census.take(tiny(**options))
-    each = 6 * MATRICES + 12 * LAYERS * WIDTH * 16
-    assert (counts["tokens"], counts["model_flops"]) == (64, 64 * each)
-    assert TINY.training_flops(16) == each
+    assert (counts["tokens"], counts["model_flops"]) == (64, 64 * TOKEN_FLOPS)
+    assert TINY.weights == MATRICES
     recomputes = options.get("checkpoint") or options.get("fused_attention", True)
     assert (counts["flops"] > counts["model_flops"]) == recomputes
 
@@ -162,7 +162,7 @@ def test_the_rates_follow_from_the_loop_and_the_ceiling():
 def test_a_sweep_and_a_script_report_tokens_and_mfu(tmp_path):
     (row,) = sb.sweep(tiny, {"mode": "train"}, seconds=0.05, progress=False).itertuples()
     assert row.tokens_per_s * row.loop_s == approx(64)
-    assert row.mfu * row.matmul_flops_per_s == approx(row.tokens_per_s * TINY.training_flops(16))
+    assert row.mfu * row.matmul_flops_per_s == approx(row.tokens_per_s * TOKEN_FLOPS)
     (script := tmp_path / "train.py").write_text(
         "import torch\n"
         "model = torch.nn.Sequential(torch.nn.Embedding(50, 8), torch.nn.Linear(8, 50))\n"
@@ -198,7 +198,7 @@ def test_a_hugging_face_model_by_its_type_or_its_configuration(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(sizes))
     found = sb.measure(sb.workload(str(tmp_path), batch=4, device="cpu"), 0.05).details
     assert (found["tokens"], found["dtype"]) == (64, "float32")
-    assert found["model_flops"] == 64 * TINY.training_flops(16)
+    assert found["model_flops"] == 64 * TOKEN_FLOPS
     with pytest.raises(sb.MeasurementError, match="at most 16 tokens"):
         sb.measure(sb.workload(str(tmp_path), input=17))
     for other in ("resnet", "bart"):

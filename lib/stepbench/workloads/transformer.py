@@ -37,10 +37,6 @@ class Size(NamedTuple):
         """The numbers in its matrices. The embedding is also the output layer, and counts once."""
         return 12 * self.layers * self.width**2 + self.vocabulary * self.width
 
-    def training_flops(self, context: int) -> int:
-        """The FLOPs for each token, as the PaLM paper counts them."""
-        return 6 * self.weights + 12 * self.layers * self.width * context
-
     def cached(self, tokens: int) -> int:
         """The numbers that the key-value cache holds for so many tokens."""
         return 2 * self.layers * self.width * tokens
