@@ -90,7 +90,7 @@ def _autocast(device: str) -> dict[str, Setting]:
         partial(torch.set_autocast_enabled, device),
     )
     dtype = partial(torch.get_autocast_dtype, device), partial(torch.set_autocast_dtype, device)
-    return {"": enabled, "_dtype": _dtype(*dtype)}
+    return {f"{device}_autocast": enabled, f"{device}_autocast_dtype": _dtype(*dtype)}
 
 
 def _older(getter: Callable[[], Any], setter: Callable[[Any], object], default: Any) -> Setting:
@@ -191,11 +191,8 @@ SETTINGS: dict[str, Setting] = {
     "tf32_matmul": _tf32("matmul"),
     "tf32_conv": _tf32("conv"),
     **{f"{dtype}_reduction": _reduction(dtype) for dtype in ("fp16", "bf16")},
-    **{
-        f"{device}_autocast{suffix}": setting
-        for device in ("cpu", "cuda")
-        for suffix, setting in _autocast(device).items()
-    },
+    **_autocast("cpu"),
+    **_autocast("cuda"),
     **{f"{name}_library": _library(name) for name in ("blas", "linalg", "rocm_fa")},
     **{
         name: (getattr(C, get), getattr(C, put))
