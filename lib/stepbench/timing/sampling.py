@@ -60,10 +60,8 @@ def take(clock: Clock, step: Step, seconds: float, limit: int = MAX_SAMPLES) -> 
     If there are occasional slow steps, sampling may run over the budget to find their period.
     """
     times: list[float] = []
-    start, check_at = (
-        clock.agreed_now(),
-        20 if clock.devices else loops.REACH,
-    )  # A device has `run_free`.
+    start = clock.agreed_now()
+    check_at = 20 if clock.devices else loops.REACH  # A device has `run_free`.
     limit, count = min(limit, MAX_SAMPLES), 1
     while len(times) < limit:
         times += map(stored, clock.totals(step, count))
