@@ -50,15 +50,15 @@ class Device:
         return end.reached_at - start.reached_at
 
 
-SHARED = Host()  # for a case and its twin, which have one clock
-
-
-def install(asynchronous=False, has_events=True, host=None):
+def install(asynchronous=False, has_events=True):
     """Call it in a workload's build. The worker's clock then follows the simulated host."""
-    host = host or Host()
+    frames = (frame.f_locals for frame, _ in traceback.walk_stack(None))
+    found = (names.get("clock") or getattr(names.get("self"), "clock", None) for names in frames)
+    clocks = [clock for clock in found if isinstance(clock, Clock)]
+    # A twin is built on its case's clock, and so has the same host.
+    hosts = (getattr(clock.now, "__self__", None) for clock in clocks)
+    host = next((each for each in hosts if isinstance(each, Host)), None) or Host()
     device = Device(host, has_events=has_events)
-    for frame, _ in traceback.walk_stack(None):
-        clock = frame.f_locals.get("clock") or getattr(frame.f_locals.get("self"), "clock", None)
-        if isinstance(clock, Clock):
-            clock.now, clock.find_devices = host.now, lambda: [device] * asynchronous
+    for clock in clocks:
+        clock.now, clock.find_devices = host.now, lambda: [device] * asynchronous
     return host, device

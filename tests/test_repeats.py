@@ -115,7 +115,7 @@ def drifting(counter, slow_builds, size):
     with open(counter, "a") as file:
         file.write(".")
         factor = 1 + (str(file.tell()) in slow_builds)
-    host, _ = simulated.install(host=simulated.SHARED)
+    host, _ = simulated.install()
     return lambda: host.work(factor * size / 1000)
 
 
@@ -142,7 +142,7 @@ def build(size, counter):
     with open(counter, "a") as file:
         file.write(".")
         factor = 1 + (file.tell() == 1)
-    host, _ = simulated.install(host=simulated.SHARED)
+    host, _ = simulated.install()
     return lambda: host.work(factor * size / 1000)
 
 import functools

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from statistics import median
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from stepbench.errors import Ended, MeasurementError
 from stepbench.experiments.evidence import Taken
@@ -270,7 +270,11 @@ def run(
         check.revise(sides)
 
         def so_far() -> ComparisonFields:
-            return {"sides": sides, **trial.taken.fields(), "unchecked": check.unchecked}
+            fields = {"sides": sides, **trial.taken.fields(), "unchecked": check.unchecked}
+            fields["disturbance"] = lost = trial.live.disturbance
+            if lost > disturbance.limit():  # The ratio stands, and is never reused.
+                fields |= {"disturbed": True, "transient": True}
+            return cast(ComparisonFields, fields)
 
         # Each look is a chance to be misled, so the rounds are doubled from one to the next.
         while until and time.monotonic() < start + until.seconds and until.wants_more(so_far()):
@@ -284,8 +288,4 @@ def run(
     for side in sides.values():
         del side["needs"], side["room"]
         side["device_name"] = machine.describe()["devices"].get(side["device"], {}).get("name")
-    found = so_far()
-    found["disturbance"] = trial.live.disturbance
-    if found["disturbance"] > disturbance.limit():  # The ratio stands, and is never reused.
-        found |= {"disturbed": True, "transient": True}  # type: ignore[typeddict-item]
-    return found
+    return so_far()

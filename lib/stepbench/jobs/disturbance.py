@@ -49,7 +49,9 @@ def counts(workers: Sequence[int] = ()) -> Counts:
     rows = (line.split() for text in _texts("stat") for line in text.splitlines())
     cores = [list(map(int, row[1:9])) for row in rows if row[0] in allowed]
     groups = set(map(str, workers or (os.getpgrp(), *other_ranks)))
-    threads = (text for pid in workers or ["self"] for text in _texts(f"{pid}/task/*/schedstat"))
+    threads = (
+        text for pid in workers or [os.getpid()] for text in _texts(f"{pid}/task/*/schedstat")
+    )
     processes = (text.rpartition(")")[2].split() for text in _texts("[0-9]*/stat"))
     return Counts(
         wall=time.monotonic(),

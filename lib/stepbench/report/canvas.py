@@ -132,16 +132,16 @@ class Plot(Figure):
             for axes in self.axes:
                 axes.set_xlim(*scale.inverted().transform([low, high]))
         self._choose_ticks()
-        for axes in self.axes if self.extent else ():
-            self._end_axis(axes, *self.extent)
+        if self.extent:
+            self._end_axis(*self.extent)
 
-    @staticmethod
-    def _end_axis(axes: Axes, low: float, high: float) -> None:
+    def _end_axis(self, low: float, high: float) -> None:
         """End the x axis with the data, so that the room for labels has no numbers under it."""
-        axes.spines["bottom"].set_bounds(low, high)
-        ticks = [tick for tick in axes.get_xticks() if low <= tick <= high]
-        if len(ticks) > 1:
-            axes.xaxis.set_major_locator(ticker.FixedLocator(ticks))
+        for axes in self.axes:
+            axes.spines["bottom"].set_bounds(low, high)
+            ticks = [tick for tick in axes.get_xticks() if low <= tick <= high]
+            if len(ticks) > 1:
+                axes.xaxis.set_major_locator(ticker.FixedLocator(ticks))
 
     def _choose_ticks(self) -> None:
         for axes in self.axes:
