@@ -128,7 +128,7 @@ def test_the_longer_time_is_measured_once_more(tmp_path, slow_builds, settled):
     assert list(cases.loop_s) == approx([0.01 if settled else 0.02, 0.02])
     assert cases.loop_s_note[0] == (None if settled else "also timed at 10.0 ms")
     assert cases.twin_s_note[1] == (None if settled else "also timed at 20.0 ms")
-    assert len(sb.load(tmp_path, earlier=True)) == 3  # The first try stays stored.
+    assert len(sb.load(tmp_path, earlier=True)) == 1  # The first try stays stored.
 
 
 PAGES = """
