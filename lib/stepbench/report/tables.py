@@ -87,6 +87,20 @@ def brief(frame: pd.DataFrame, by: Sequence[str] | None = None) -> pd.DataFrame:
     return shown.loc[:, (shown != "").any()]
 
 
+def _named(frame: pd.DataFrame, naming: Sequence[str], *columns: str) -> pd.DataFrame:
+    names = words.case_names(frame, naming) if "file" in frame else quantities.labels(frame, naming)
+    return frame[list(columns)].set_axis(pd.Index(names, name="what")).reset_index()
+
+
+def failures(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
+    """A line for each case, or each row of a run's overview, that has no result."""
+    return _named(frame, naming, "status", "reason").query("status != 'ok'")
+
+
+def cautions(frame: pd.DataFrame, naming: Sequence[str] = NAMING) -> pd.DataFrame:
+    return _named(frame, naming, "cautions").dropna(subset="cautions")
+
+
 def difference(found: Difference) -> str:
     """Return what `stepbench compare` prints."""
     parts, pairs = [], found.pairs
