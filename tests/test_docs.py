@@ -12,13 +12,12 @@ from stepbench.experiments import measuring
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
-    "README.md": "parameter updates agree",
     "docs/profiling.md": "activations",
     "docs/prediction.md": "RTX 4090",
     "docs/workloads.md": "MFU.*384.*: converged",
     "docs/hardware.md": "efficiency",
     "docs/tuning.md": "data",
-    "docs/api.md": "peak_share",
+    "docs/api.md": "parameter updates agree.*peak_share",
     "docs/reports.md": "against left first: right first",
 }
 

@@ -89,7 +89,7 @@ def test_a_missing_part_costs_only_what_depends_on_it(run, study, part, lost, fi
     if first:
         assert shown.finding.claim.verdict == NOT_TESTABLE
     else:
-        assert shown.finding.figure_name == study  # The README links to the summary's figures.
+        assert shown.finding.figure_name == study
 
 
 def test_a_race_that_lacks_a_method_has_no_winner(run):
