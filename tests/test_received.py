@@ -15,7 +15,7 @@ from stepbench.cli import main
 from stepbench.report import manifest, page_runs, parameters, rendering, trust
 from stepbench.report.run import Run
 from stepbench.results import record
-from stepbench.results.comparison import Comparisons
+from stepbench.results.comparisons import Comparisons
 
 ROOT = Path(__file__).parents[1]
 FROZEN = ROOT / "tests/frozen/8e71af9/run"

@@ -79,7 +79,7 @@ def test_a_noisy_run_says_so_first_and_marks_both_times(noisy):
     summary = run_cells("summary.ipynb", noisy)
     assert summary.texts[0].startswith("- How far to trust this run. This machine was noisy")
     assert "69 of 69 cases carry a caution" in summary.texts[0]
-    assert "The Community page needs other people's result files: run `make data`" in summary.text
+    assert "The Community page needs other people's result files: run make data" in summary.text
 
     said = "The same step (squeezenet1_1, infer, fp32, batch 4) took"
     for precision in ("fp32", "fp64"):

@@ -135,9 +135,15 @@ def test_a_measurement_that_is_longer_than_the_limit_holds_up_no_other_page(mach
     assert set(machine.report(1000).values()) == {"ok"}
 
 
-def test_a_limit_that_passes_would_use_up_goes_page_by_page(machine):
+def test_a_short_limit_still_takes_each_pages_main_result_first(machine):
     machine.slow = dict.fromkeys([*SIZES["a"], *SIZES["b"]], 5)
     machine.report(70)
+    assert machine.executed == ["a", "b", "a"] and machine.order[:2] == [1, 1.5]
+
+
+def test_a_limit_that_one_pass_would_use_up_goes_page_by_page(machine):
+    machine.slow = dict.fromkeys([*SIZES["a"], *SIZES["b"]], 1)
+    machine.report(40)
     assert machine.executed == ["a", "b"] and len(machine.order) == 7
 
 

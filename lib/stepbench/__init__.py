@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from stepbench.prediction.predicting import predict
     from stepbench.profiling.running import Profile, profile
     from stepbench.results.auditing import audit
-    from stepbench.results.comparison import Comparison, Comparisons
+    from stepbench.results.comparison import Comparison
+    from stepbench.results.comparisons import Comparisons
     from stepbench.results.loading import load
     from stepbench.results.measurement import Measurement
     from stepbench.scripts import script
@@ -50,7 +51,7 @@ __all__ = [
 # Imported on first use, so that marking phases or asking for --help loads neither torch nor pandas.
 _HOMES = {
     "Comparison": "results.comparison",
-    "Comparisons": "results.comparison",
+    "Comparisons": "results.comparisons",
     "audit": "results.auditing",
     "compare": "checking.comparing_results",
     "Measurement": "results.measurement",

@@ -22,7 +22,8 @@ from stepbench.processes.packing import ranks_of
 from stepbench.processes.worker import Args, Result, Worker
 from stepbench.progress import note
 from stepbench.results import gate
-from stepbench.results.comparison import THRESHOLD, Comparison, Comparisons
+from stepbench.results.comparison import THRESHOLD, Comparison
+from stepbench.results.comparisons import Comparisons
 from stepbench.schema import ComparisonFields, Side
 
 # Jobs for a worker.

@@ -13,7 +13,7 @@ from stepbench import text
 from stepbench.report import words
 from stepbench.report.run import Entry, Run
 from stepbench.results import case_stats
-from stepbench.results.comparison import Comparisons
+from stepbench.results.comparisons import Comparisons
 from stepbench.results.frame import NOTES
 
 MAX_GAP = 1.15  # Two times of one step agree within this factor.

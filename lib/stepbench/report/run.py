@@ -13,7 +13,7 @@ from stepbench.credentials import MASK
 from stepbench.processes import machine
 from stepbench.progress import MEASURE
 from stepbench.results import case_stats, frame, record, store
-from stepbench.results.comparison import Comparisons
+from stepbench.results.comparisons import Comparisons
 from stepbench.results.record import KINDS
 from stepbench.results.screening import DISTURBED
 

@@ -1,8 +1,8 @@
 """The order in which a report executes its pages, and how a later command goes on from there.
 
 Without a time limit each page is executed once. With one, our pages are executed in passes: all
-of them for their main results, then for the next in rank, and then for the rest. A limit that
-those executions alone would use up is spent on one page after another instead.
+of them for their main results, then for the next in rank, and then for the rest. A short limit
+skips the middle pass. One that the first alone would use up is spent on one page after another.
 """
 
 import math
@@ -154,10 +154,12 @@ class Schedule:
         now, too_short = time.monotonic(), self._state.too_short_s
         end = now + share * (self.end - now)
         seconds = self._last_measurement(pages, end) - now
-        in_passes = in_passes and len(PASSES) * len(pages) * self._page_s < seconds < math.inf
+        drawing_s, passes = len(pages) * self._page_s, PASSES[-1:]
+        if in_passes and drawing_s < seconds < math.inf:
+            passes = PASSES if len(PASSES) * drawing_s < seconds else (PASSES[0], PASSES[-1])
         doubtful = [p for p in pages if p.name in too_short and AMPLE * too_short[p.name] > seconds]
         for group in ([page for page in pages if page not in doubtful], doubtful):
-            for below, page in product(PASSES if in_passes else PASSES[-1:], group):
+            for below, page in product(passes, group):
                 if self._is_due(page, below):
                     self._take(page, below, self._last_measurement(pages, end))
         for page in pages:

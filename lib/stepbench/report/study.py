@@ -17,7 +17,7 @@ from stepbench.report.missing import Missing, Stops
 from stepbench.report.run import ABSENT, Run, executing, key_of
 from stepbench.report.statement import Statement
 from stepbench.results import frame, record
-from stepbench.results.comparison import Comparisons
+from stepbench.results.comparisons import Comparisons
 from stepbench.results.screening import screen
 from stepbench.results.series import steps as steps_of
 

@@ -39,7 +39,7 @@ def table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     return frame.reindex(columns=list(dict.fromkeys([*COLUMNS, *frame]))).astype(COLUMNS)
 
 
-def _draw(frame: pd.DataFrame, title: str) -> "Figure":
+def draw(frame: pd.DataFrame, title: str) -> "Figure":
     """Drawing belongs to the report, which is loaded only when a figure is asked for."""
     dots: Callable[..., Figure] = resolve_name("stepbench.report.plots:dots")
     return dots(frame, x="speedup", y="candidate", title=title, reference=1)
@@ -297,8 +297,8 @@ class Comparison:
         notes = "\n".join(f"- {text.markdown(note)}" for note in self._notes())
         return f"{self._headline(text.markdown, '**{}**')}\n\n{table}\n\n{notes}\n"
 
-    def _record(self, baseline: bool = False) -> dict[str, Any]:
-        """The candidate's row of `to_frame`, or the baseline's."""
+    def row(self, baseline: bool = False) -> dict[str, Any]:
+        """Return the candidate's row of `to_frame`, or with `baseline` the baseline's."""
         name, which = (self.names[0], "baseline") if baseline else (self.names[1], "candidate")
         side = self.details["sides"][name]
         row = {"candidate": name, "baseline": self.names[0], "baseline_s": self.step.baseline}
@@ -321,7 +321,7 @@ class Comparison:
 
     def to_frame(self, baseline: bool = False) -> pd.DataFrame:
         """Return the numbers as one row. With `baseline`, a row for the baseline comes first."""
-        return table([self._record(True), self._record()] if baseline else [self._record()])
+        return table([self.row(True), self.row()] if baseline else [self.row()])
 
     def plot(self) -> "Figure":
         """Draw the speed-up of the step, and of each phase that is at least 0.5% of it."""
@@ -335,7 +335,7 @@ class Comparison:
         title = f"Speed-up of {self.names[1]} over {self.names[0]}: {self.verdict}"
         if self.same_results is not False:
             title += f"\nOver {self.reach}; {OUTCOMES[self.same_results]}"
-        return _draw(frame.assign(status=self._record()["status"]), title)
+        return draw(frame.assign(status=self.row()["status"]), title)
 
     def __repr__(self) -> str:
         table = "\n\n".join(text.plain_table(*each) for each in self._tables())
@@ -346,91 +346,3 @@ class Comparison:
         notes = "<br>".join(map(text.escape, self._notes()))
         headline = f"<p>{self._headline(text.escape, '<b>{}</b>')}</p>"
         return f"{headline}{table}<p><small>{notes}</small></p>"
-
-
-class Comparisons(dict[str, Comparison]):
-    """A dict of each candidate's `Comparison` with one baseline. All ran in the same rounds.
-
-        results = sb.compare(build, {"fused": fused, "foreach": foreach})
-        results["fused"].speedup, results.to_frame()
-
-    Args:
-        details: The stored record of the comparison. Its first side is the baseline.
-        threshold: The relative change within which two sides count as the same. The default is
-            the one that the record holds, or else 2%.
-    """
-
-    def __init__(self, details: Mapping[str, Any], threshold: float | None = None) -> None:
-        if threshold is None:
-            threshold = details.get("threshold") or THRESHOLD
-        self.details, self.threshold = details, threshold
-        self.failed: dict[str, str] = {}  # the status of each candidate that was left out
-        self.baseline, *candidates = details.get("sides") or [""]
-        super().__init__({name: Comparison(details, name, threshold) for name in candidates})
-
-    def against(self, name: str) -> "Comparisons":
-        """Return the same rounds with the side `name` as the baseline, or none if it is absent.
-
-        Each side was checked against the first baseline only. Two sides therefore have the same
-        results only if both agreed with it.
-        """
-        if name == self.baseline:
-            return self
-        if name not in self:
-            return Comparisons({})
-        sides, pivot = self.details["sides"], self[name]
-        others = {}
-        for other in (self.baseline, *self):
-            pair = (pivot, self.get(other, pivot))
-            worst = min(pair, key=lambda each: (False, None, True).index(each.same_results))
-            check = {"same": worst.same_results, "words": worst.check}
-            if other in self and not any(each.same_results for each in pair):
-                check = {"same": None, "words": f"unchecked: neither matched {self.baseline}"}
-            others[other] = sides[other] | {"check": check}
-        return Comparisons({**self.details, "sides": {name: sides[name]} | others}, self.threshold)
-
-    def to_frame(self, baseline: bool = False) -> pd.DataFrame:
-        """Return the numbers, one row a candidate. With `baseline`, its row comes first."""
-        first = [each._record(True) for each in list(self.values())[:1]] if baseline else []
-        failed = [
-            {"candidate": name, "baseline": self.baseline, "status": status, "verdict": status}
-            for name, status in self.failed.items()
-        ]
-        own = [each._record() for each in self.values()]
-        return table([*first, *own, *failed] if own else [])
-
-    def _table(self) -> Table:
-        rows: list[tuple[str, ...]] = [
-            (
-                name,
-                text.seconds(c.step.baseline),
-                text.seconds(c.step.candidate),
-                text.ratio(c.speedup),
-                text.span(c.interval),
-                c.verdict,
-                c.reach,
-                f"{OUTCOMES[c.same_results]}: {c.check.removeprefix('unchecked: ')}",
-            )
-            for name, c in self.items()
-        ]
-        header = ("candidate", self.baseline, "its step", *HEADER, "over", "check")
-        if not any(cautions := ["; ".join(c.cautions) for c in self.values()]):
-            return rows, header
-        return [(*row, own) for row, own in zip(rows, cautions, strict=True)], (*header, "caution")
-
-    def to_markdown(self) -> str:
-        each = (comparison.to_markdown() for comparison in self.values())
-        return "\n".join([text.markdown_table(*self._table()) + "\n", *each])
-
-    def plot(self, title: str | None = None) -> "Figure":
-        """Draw each candidate's speed-up under `title`."""
-        return _draw(self.to_frame(), title or f"Speed-up over {self.baseline}")
-
-    def __repr__(self) -> str:
-        return text.plain_table(*self._table())
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # IPython would print a dict.
-        printer.text(repr(self))
-
-    def _repr_html_(self) -> str:
-        return text.html_table(*self._table())

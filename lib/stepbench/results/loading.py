@@ -15,6 +15,7 @@ import pandas as pd
 from stepbench import places
 from stepbench.errors import InputError, choose, whole_number
 from stepbench.results import comparison, frame, history, namesakes, record, series
+from stepbench.results.comparisons import Comparisons
 from stepbench.results.foreign import classic, published, timm
 from stepbench.results.history import LATER_FAILURE
 
@@ -157,7 +158,7 @@ def notes(table: pd.DataFrame) -> list[str]:
 
 def _candidates(stored: record.Record) -> Rows:
     """Return a row for each candidate of a stored comparison, or one if it failed as a whole."""
-    rows = comparison.Comparisons(stored).to_frame().to_dict("records")
+    rows = Comparisons(stored).to_frame().to_dict("records")
     return rows or [{"status": stored["status"]}]
 
 
