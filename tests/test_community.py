@@ -98,4 +98,4 @@ def test_the_page_from_every_pinned_source_counts_a_forks_copy_once(
     assert "the fastest of 25 published runs is RTX 5090 (MatrixSP, Fedora)" in shown.text
     assert "The fastest is 19% faster than the next, RTX 5090 (MatrixSP, WSL)" in shown.text
     assert "resnet50 inference in fp16" in shown.text and "resnet50 training in fp16" in shown.text
-    assert len(shown.figures) == 7 and not any("✕" in each for each in shown.figures.values())
+    assert len(shown.figures) == 8 and not any("✕" in each for each in shown.figures.values())

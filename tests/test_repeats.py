@@ -53,11 +53,11 @@ def test_a_committed_run_marks_each_step_that_has_two_times(folder):
     run, pairs = Run(folder), list(pairs_of(folder))
     found = repeats.of_run(run)
     apart = sorted(b for a, b in pairs if max(a / b, b / a) > 1.16)
-    assert pairs and set(apart) <= {each.repeat.seconds for each in found}
+    assert pairs and set(apart) <= {r.seconds for each in found for r in each.readings}
     pages = {each.key: folder / f"{each.page}.ipynb" for each in findings.gather(folder)}
     for each in found:
         assert str(each) in shown_in(folder / "index.ipynb")
-        for part in (each.case.entry.part, each.repeat.entry.part):
+        for part in (reading.entry.part for reading in each.readings):
             (page,) = (path for key, path in pages.items() if f"{part} ".startswith(f"{key} "))
             assert str(each) in shown_in(page)
 
@@ -78,22 +78,25 @@ def test_a_rows_time_rates_and_ratio_agree(folder):
 def test_a_noisy_run_says_so_first_and_marks_both_times(noisy):
     summary = run_cells("summary.ipynb", noisy)
     assert summary.texts[0].startswith("- How far to trust this run. This machine was noisy")
-    assert "69 of 69 cases carry a caution" in summary.texts[0]
+    assert "a caution on 69 of 69 cases" in summary.texts[0]
     assert "The Community page needs other people's result files: run make data" in summary.text
 
     said = "The same step (squeezenet1_1, infer, fp32, batch 4) took"
     for precision in ("fp32", "fp64"):
         page = run_cells("01_cnn.ipynb", noisy, profile="quick", precision=precision)
-        assert said in page.text and "times that disagree" in page.finding.sentence
-        assert "also timed at" in page.figures["step-time"] and "also timed at" in page.tables[-1]
+        assert said in page.text and "whose times disagree" in page.finding.sentence
+        assert "also timed at" in page.figures["step-time"] and "also timed at" in page.tables[0]
+    assert "its step was also timed at" in page.figures["share-of-peak"]
+    twins = run_cells("01_cnn.ipynb", noisy, profile="quick", precision="fp16").tables[-1]
+    assert "259 ms (also timed at" in twins  # The case's own time lies between its two twins'.
 
 
 def test_a_side_of_a_comparison_is_held_against_the_case_that_does_the_same(noisy):
-    found = [each for each in repeats.of_run(Run(noisy)) if each.repeat.entry.kind != "results"]
+    found = repeats.disagreements(Run(noisy), "ani")
     backends = {"free AEV": "free", "fused, inputs=": "fused", "reference, inputs=": "reference"}
     assert found
     for each in found:
-        assert each.name == f"batch 256, {backends[each.repeat.place]}"
+        assert each.name == f"batch 256, {backends[each.readings[-1].place]}"
     assert "its step was also timed at" in " ".join(
         run_cells("04_ani.ipynb", noisy, profile="quick").tables
     )
@@ -163,6 +166,30 @@ def test_a_report_measures_an_earlier_page_again_and_draws_the_later_one_anew(tm
     assert said == ["It takes 0.032 s.", "It takes 0.016 s."]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("slow_builds", "marked"), [("1", False), ("14", True)])
+def test_a_users_page_measures_an_earlier_cell_again_and_is_valid(tmp_path, slow_builds, marked):
+    cells = f"""
+import sys
+sys.path.append({str(ROOT / "tests")!r})
+from functools import partial
+from stepbench.report import words
+from stepbench.report.study import Study
+from test_repeats import drifting
+
+study = Study("mine", globals())
+build = partial(drifting, {str(tmp_path / "count")!r}, {slow_builds!r})
+first = study.sweep("first", build, {{"size": 10}}, reruns=False)
+study.sweep("second", build, {{"size": 20}}, reruns=False, against={{"size": 10}})
+study.conclude(words.amount(first, "loop_s"), ["More."])
+"""
+    path = toy_study.write(tmp_path / "mine/mine.ipynb", 'seconds = 0.01\nout = "."', cells)
+    assert main(["report", f"--notebook={path}", f"--out={tmp_path}/run"]) == 0
+    (found,) = findings.gather(tmp_path / "run")
+    assert found.sentence.startswith("20.0 ms (also timed at 10.0 ms)" if marked else "10.0 ms")
+    assert "More." in (tmp_path / "run/index.html").read_text()
+
+
 def test_a_disturbed_comparison_keeps_its_ratio_marks_its_times_and_is_not_reused(
     tmp_path, monkeypatch
 ):
@@ -191,7 +218,7 @@ def test_the_summary_forgets_an_entry_and_keeps_its_records(tmp_path):
         study = Study("mine", {"out": tmp_path, "precision": precision}, varies=["precision"])
         study.compute("sum", lambda: {"sum": 1})
         study.conclude(f"Found in {precision}.")
-    shown = run_cells("summary.ipynb", tmp_path, forget=["mine: fp16"])
+    shown = run_cells("summary.ipynb", tmp_path, forget="mine: fp16")
     assert "Found in fp32" in shown.text and "fp16" not in shown.text
     assert "fp16" not in run_cells("summary.ipynb", tmp_path).text
     assert len(list(tmp_path.glob("series/*.json"))) == 2

@@ -119,7 +119,8 @@ def test_the_knee_and_the_gain_of_workers(run):
     plant(run, "scaling cuda:0 strong", (case(batch=16), 0.5))
     shown = run_cells("02_scaling.ipynb", run.folder, device="cuda:0")
     assert (
-        "levels off at batch 4, with 38.1 samples a second, against 10.0 at batch 1" in shown.text
+        "levels off at about batch 4, with 38.1 samples a second, against 10.0 at batch 1"
+        in shown.text
     )
     assert "batch 8 each), 2 workers train on 1.60x" in shown.text  # The planted case has no items.
     assert "batch 16 in all), 2 workers train on 2.00x" in shown.text
@@ -264,7 +265,7 @@ def row(speedup, low, high, verdict, same=True):
     ("found", "verdict", "said"),
     [
         (row(2.2, 2.0, 2.4, "faster"), REPRODUCED, "is 2.2x faster (2.0x to 2.4x)"),
-        (row(2.1, 1.9, 2.3, "faster"), INCONCLUSIVE, "and the claim needs 2.0x faster"),
+        (row(2.1, 1.9, 2.3, "faster"), INCONCLUSIVE, "the whole interval must reach 2.0x faster"),
         (
             row(1.09, 1.012, 1.16, "faster"),
             NOT_REPRODUCED,

@@ -86,6 +86,7 @@ def _measure(
     order.measure(ours, True, 0.5 if readers else 1)
     order.settle(ours)
     order.measure(readers, in_passes=False)
+    order.settle(users)
 
     # The audit may find a case wrong only beside the cases of a later page.
     cases = screen(Run(folder).cases())

@@ -60,7 +60,10 @@ def by_gain(claim: str, gain: float, rows: pd.DataFrame, what: str, gpus: bool =
     if row.verdict == "faster" and row.speedup_low >= needed:
         verdict = REPRODUCED
     elif row.verdict in ("faster", "inconclusive") and row.speedup_high >= needed:
-        verdict, why = INCONCLUSIVE, f"{why}, and the claim needs {words.change(needed)}"
+        verdict, why = (
+            INCONCLUSIVE,
+            f"{why}, and the whole interval must reach {words.change(needed)}",
+        )
     else:
         verdict = NOT_REPRODUCED
         why += ", which is less than half the published gain" if row.verdict == "faster" else ""

@@ -14,10 +14,12 @@ from stepbench.report import (
     findings,
     guard,
     parameters,
+    repeats,
     studies,
 )
 from stepbench.report.execution import NotebookFailed
 from stepbench.report.passes import Pass
+from stepbench.report.run import Run
 from stepbench.report.studies import Page
 from stepbench.results import record, store
 
@@ -47,11 +49,10 @@ def executed(folder: Path, page: Page, terms: Pass | None, end: float, fresh: bo
     """Execute one page alone. A user's page is marked if it does not replay."""
     notebook = prepared(folder, page, terms is not None, fresh)
     (notebook,) = execution.run([notebook], folder, terms, end)
-    if (
-        page.notebook
-        and not isinstance(notebook, NotebookFailed)
-        and not _replays(notebook, folder)
-    ):
+    if not page.notebook or isinstance(notebook, NotebookFailed):
+        return notebook
+    drawn_again = repeats.has_changed(findings.of(notebook), Run(folder))  # and validated then
+    if not drawn_again and not _replays(notebook, folder):
         notebook.metadata["stepbench"] = {"invalid": True}
         notebook.cells.insert(
             0, nbformat.v4.new_markdown_cell(f"**{findings.INVALID}**", id="invalid")

@@ -117,7 +117,12 @@ def span(low: float, high: float, column: str) -> str:
 
 
 def notes(frame: pd.DataFrame, column: str) -> pd.Series:
-    """Return the doubt about each of a column's numbers, which `<column>_note` holds."""
+    """Return the doubt about each of a column's numbers, which `<column>_note` holds.
+
+    A rate has that of its step.
+    """
+    if column in RATES and "loop_s_note" in frame:
+        return notes(frame, "loop_s").map(lambda note: note and f"its step was {note}")
     return frame.reindex(columns=[f"{column}_note"]).iloc[:, 0].astype(object).fillna("")
 
 
@@ -164,7 +169,9 @@ def labels(frame: pd.DataFrame, columns: Columns) -> pd.Series:
 
     def word(value: Any, column: str) -> str:
         if isinstance(value, bool | np.bool_):
-            return title(column) if value else f"no {title(column)}"
+            return f"{title(column)} {'on' if value else 'off'}"
+        if column == "cores" and value == 0:
+            return "all cores"
         if isinstance(value, float | np.floating) and np.isfinite(value) and value % 1:
             return f"{title(column)} {value:.7g}"  # Rounding would merge series.
         if isinstance(value, str):  # One of digits alone, such as a shape, needs its title.

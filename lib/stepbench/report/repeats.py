@@ -11,41 +11,50 @@ import pandas as pd
 
 from stepbench import text
 from stepbench.report import words
+from stepbench.report.findings import Finding
 from stepbench.report.run import Entry, Run
-from stepbench.results import case_stats
+from stepbench.results import case_stats, record
 from stepbench.results.comparisons import Comparisons
 from stepbench.results.frame import NOTES
 
 MAX_GAP = 1.15  # Two times of one step agree within this factor.
 AGAIN = "measured_again"  # the field of a record that has replaced one which disagreed
 COUNTS = ("ops", "bytes", "flops", "device")  # A side stores only its plain parameters, and these.
+HOW = {"loop_s": "on its own", "paired_s": "in turns with its twin", "twin_s": "as a case's twin"}
+
+Records = list[tuple[Entry, Any]]
 
 
 class Reading(NamedTuple):
-    """One time of a step. `place` is a comparison's side, or the column of a case's table."""
+    """One time of a step. `place` is a comparison's side, or the column of a table of cases."""
 
     entry: Entry
     place: str
     seconds: float
-    how: str  # it was measured, in words
     again: bool
+
+    def __str__(self) -> str:
+        how = HOW[self.place] if self.entry.kind == "results" else "in a comparison"
+        return f"{text.seconds(self.seconds)} {how}" + (" (second try)" if self.again else "")
 
 
 class Disagreement(NamedTuple):
-    """A case's own time, and another time of the same step."""
+    """All times of one step, of which some disagree."""
 
-    name: str  # the step's, from its parameters
-    case: Reading
-    repeat: Reading
+    name: str  # from the step's parameters
+    readings: list[Reading]
 
-    @property
-    def slower(self) -> Reading:
-        return max(self.case, self.repeat, key=lambda each: each.seconds)
+    def unlike(self, reading: Reading) -> list[float]:
+        """Return the times that disagree with this one."""
+        others = (each.seconds for each in self.readings)
+        return [other for other in others if not 1 / MAX_GAP <= other / reading.seconds <= MAX_GAP]
 
     def __str__(self) -> str:
-        own, other = (f"{text.seconds(r.seconds)} {r.how}" for r in (self.case, self.repeat))
-        tried = " The longer is from a second try." if self.slower.again else ""
-        return f"The same step ({self.name}) took {own} and {other}.{tried}"
+        return f"The same step ({self.name}) took {text.listed(self.readings)}."
+
+
+def _step(case: Mapping[str, Any], changed: Mapping[str, Any] | None = None) -> str:
+    return record.digest([case["workload"], case["params"] | (changed or {})])
 
 
 def _is_side(case: Mapping[str, Any], side: Mapping[str, Any]) -> bool:
@@ -59,85 +68,85 @@ def _is_side(case: Mapping[str, Any], side: Mapping[str, Any]) -> bool:
     )
 
 
-def _repeats(records: Mapping[str, tuple[Entry, Any]]) -> Iterator[tuple[list[str], Reading]]:
-    """Yield each time that is not a case's plain loop, with the files of that step's cases."""
-    cases = {file: stored for file, (entry, stored) in records.items() if entry.kind == "results"}
-    for file, (entry, stored) in records.items():
-        again = AGAIN in stored
-        if entry.kind == "comparisons":
-            for row in Comparisons(stored).to_frame(baseline=True).itertuples():
-                side = stored["sides"][row.candidate]
-                same = [name for name, case in cases.items() if _is_side(case, side)]
-                yield same, Reading(entry, row.candidate, row.step_s, "in a comparison", again)
-        elif times := case_stats.paired_times(stored):
-            twin = stored["workload"], stored["params"] | stored.get("twin", {})
-            same = [
-                n for n, c in cases.items() if n != file and (c["workload"], c["params"]) == twin
-            ]
-            yield [file], Reading(entry, "paired_s", times[0], "in turns with its twin", again)
-            yield same, Reading(entry, "twin_s", times[1], "as another case's twin", again)
+def _readings(cases: Records, comparisons: Records) -> Iterator[tuple[str, Reading]]:
+    """Yield each time with a digest of its step. A case's own time comes first."""
+    for entry, case in cases:
+        loop = case_stats.loop_time(case) or case_stats.median_time(case)
+        yield _step(case), Reading(entry, "loop_s", loop.value, AGAIN in case)
+    for entry, case in cases:
+        if (times := case_stats.paired_times(case)) and case.get("twin"):
+            yield _step(case), Reading(entry, "paired_s", times[0], AGAIN in case)
+            yield _step(case, case["twin"]), Reading(entry, "twin_s", times[1], AGAIN in case)
+    for entry, stored in comparisons:
+        for row in Comparisons(stored).to_frame(baseline=True).itertuples():
+            same = [case for _, case in cases if _is_side(case, stored["sides"][row.candidate])]
+            if len(same) == 1:
+                yield _step(same[0]), Reading(entry, row.candidate, row.step_s, AGAIN in stored)
 
 
-def _name(run: Run, entry: Entry) -> str:
-    cases = run.table(run.part(entry.part))
+def _name(run: Run, first: Reading) -> str:
+    cases = run.table(run.part(first.entry.part))
     names = words.case_names(cases, ["model", "mode", "precision", "batch"])
-    return str(names[list(cases.file).index(entry.file)] or cases.workload[0])
+    name = str(names[list(cases.file).index(first.entry.file)] or cases.workload[0])
+    return name if first.place == "loop_s" else f"the twin of {name}"
 
 
-def disagreements(run: Run, entries: Iterable[Entry]) -> list[Disagreement]:
-    """Return the pairs of times that disagree among one study's records.
-
-    A disturbed record is left out, as it is marked already.
-    """
-    read = ((entry, run.read(entry)) for entry in entries if entry.kind != "series")
-    records: dict[str, tuple[Entry, Any]] = {
-        entry.file: (entry, stored)
-        for entry, stored in read
-        if stored["status"] == "ok" and not stored.get("disturbed")
-    }
+def disagreements(run: Run, study: str) -> list[Disagreement]:
+    """Return the steps of one study whose times disagree. A disturbed time is marked already."""
+    entries = {entry.file: entry for entry in run.entries(study) if entry.kind != "series"}
+    read = ((entry, run.read(entry)) for entry in entries.values())
+    good = [(entry, r) for entry, r in read if r["status"] == "ok" and not r.get("disturbed")]
+    cases = [each for each in good if each[0].kind == "results"]
+    steps: dict[str, list[Reading]] = {}
+    for step, reading in _readings(cases, [each for each in good if each[0].kind != "results"]):
+        steps.setdefault(step, []).append(reading)
     found = []
-    for files, repeat in _repeats(records):
-        if len(files) != 1:  # Namesakes may do other work.
-            continue
-        entry, case = records[files[0]]
-        seconds = (case_stats.loop_time(case) or case_stats.median_time(case)).value
-        if not 1 / MAX_GAP <= repeat.seconds / seconds <= MAX_GAP:
-            own = Reading(entry, "loop_s", seconds, "on its own", AGAIN in case)
-            found.append(Disagreement(_name(run, entry), own, repeat))
+    for readings in steps.values():
+        times = [each.seconds for each in readings]
+        namesakes = sum(each.place == "loop_s" for each in readings) > 1  # They may do other work.
+        if max(times) > MAX_GAP * min(times) and not namesakes:
+            found.append(Disagreement(_name(run, readings[0]), readings))
     return found
 
 
 def of_run(run: Run) -> list[Disagreement]:
     """Return the disagreements within each of a run's studies."""
-    studies: dict[str, list[Entry]] = {}
-    for entry in run.entries():
-        studies.setdefault(entry.part.partition(" ")[0], []).append(entry)
-    return [each for entries in studies.values() for each in disagreements(run, entries)]
+    studies = dict.fromkeys(entry.part.partition(" ")[0] for entry in run.entries())
+    return [each for study in studies for each in disagreements(run, study)]
 
 
 def doubted(found: Iterable[Disagreement]) -> set[str]:
-    """Return the files to measure a second time. Noise only adds time, so those are the slower."""
-    return {each.slower.entry.file for each in found if not each.slower.again}
+    """Return the files to measure a second time. Noise only adds time, so they have the longest."""
+    longest = (max(each.readings, key=lambda reading: reading.seconds) for each in found)
+    return {reading.entry.file for reading in longest if not reading.again}
 
 
 def notes(found: Iterable[Disagreement]) -> dict[tuple[str, str], str]:
     """Return the words that must stand beside each of these times, by its file and its place."""
-    others: dict[tuple[str, str], list[str]] = {}
+    said = {}
     for each in found:
-        for own, other in ((each.case, each.repeat), (each.repeat, each.case)):
-            others.setdefault((own.entry.file, own.place), []).append(text.seconds(other.seconds))
-    return {place: f"also timed at {text.listed(times)}" for place, times in others.items()}
+        for reading in filter(each.unlike, each.readings):
+            others = text.listed(map(text.seconds, each.unlike(reading)))
+            said[reading.entry.file, reading.place] = f"also timed at {others}"
+    return said
 
 
 def noted(cases: pd.DataFrame, found: Iterable[Disagreement]) -> pd.DataFrame:
     """Return a table of cases with those words in its `frame.NOTES`."""
-    words_at = notes(found)
-    places = {column: column.removesuffix("_note") for column in NOTES}
-    return cases.assign(
-        **{c: [words_at.get((f, p)) for f in cases.file] for c, p in places.items()}
-    )
+    said, columns = notes(found), {}
+    for column in NOTES:
+        columns[column] = [said.get((file, column.removesuffix("_note"))) for file in cases.file]
+    return cases.assign(**columns)
 
 
 def sentences(found: Iterable[Disagreement], part: str) -> list[str]:
     """Return the disagreements that concern a part's records, in words."""
-    return [str(each) for each in found if part in (each.case.entry.part, each.repeat.entry.part)]
+    return [str(each) for each in found if any(r.entry.part == part for r in each.readings)]
+
+
+def has_changed(finding: Finding | None, run: Run) -> bool:
+    """Whether later measurements have changed which of a page's times disagree."""
+    if finding is None or not finding.disagreements:
+        return False
+    found = disagreements(run, finding.key.partition(" ")[0])
+    return any(said != sentences(found, part) for part, said in finding.disagreements.items())

@@ -96,25 +96,19 @@ class Schedule:
 
     def is_outdated(self, page: Page) -> bool:
         """Whether later measurements have changed what it read, or which of its times disagree."""
-        if (stated := self._finding(page)) is None:
-            return False
-        if not page.notebook:
-            found = repeats.disagreements(self._run, self._run.entries(page.study))
-            if any(said != repeats.sentences(found, p) for p, said in stated.disagreements.items()):
-                return True
-        return not stated.is_current(self._run)
+        stated = self._finding(page)
+        if repeats.has_changed(stated, self._run):
+            return True
+        return stated is not None and not stated.is_current(self._run)
 
     def settle(self, pages: Sequence[Page]) -> None:
         """Execute again each page that has a time which a later, shorter one has put in doubt."""
         for page in pages:
-            found = repeats.disagreements(self._run, self._run.entries(page.study))
-            own = {entry.file for entry in self._run.entries(page.key)}
             complete = self._finding(page) and page.name not in self._state.rank_left
-            if (
-                complete
-                and own & repeats.doubted(found)
-                and page.parameters.get("profile") != "smoke"
-            ):
+            if not complete or page.parameters.get("profile") == "smoke":
+                continue
+            doubted = repeats.doubted(repeats.disagreements(self._run, page.study))
+            if doubted & {entry.file for entry in self._run.entries(page.key)}:
                 self._take(page, math.inf, self._last_measurement(pages, self.end))
 
     def _is_due(self, page: Page, below: float) -> bool:

@@ -208,9 +208,7 @@ class Statement:
         if lack := self._lack():
             said[0] += f" {lack}."
         if differing := {each for part in self._disagreements.values() for each in part}:
-            said[0] += (
-                f" The page marks {text.count(len(differing), 'pair')} of times that disagree."
-            )
+            said[0] += f" The page marks {text.count(len(differing), 'step')} whose times disagree."
         seen = [*self._own.values(), *self._others.values()]
         return Finding(
             key=self.key,

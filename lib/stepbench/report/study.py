@@ -147,24 +147,21 @@ class Study(Statement):
         self._own[part] = list(map(self.run.read, self.run.part(part)))
         self._publish()
 
-    def _disagreeing(self, part: str) -> list[repeats.Disagreement]:
-        entries = self.run.entries(self.name)
-        if executing.own:  # A user's page is not drawn again when it has measured more.
-            entries = [each for each in entries if each.part in (*self._own, part)]
-        return repeats.disagreements(self.run, entries)
-
     def _settle(self, part: str, asked: Sequence[storage.Request]) -> None:
         """Measure again each of a part's results that disagrees with a shorter time of its step."""
-        doubted = repeats.doubted(self._disagreeing(part))
+        doubted = repeats.doubted(repeats.disagreements(self.run, self.name))
         for request, entry in zip(asked, self.run.part(part), strict=True):
             if entry.file in doubted:
                 passes.measure_again(request, self.run.read(entry), self.device)
 
     def _say_disagreements(self, part: str) -> list[repeats.Disagreement]:
         """Say where a part's times disagree with others of the same step."""
-        found = self._disagreeing(part)
+        found = repeats.disagreements(self.run, self.name)
         self._disagreements[part] = repeats.sentences(found, part)
         bullets(self._disagreements[part])
+        shown = self._disagreements.items()
+        if not executing.folder and any(s != repeats.sentences(found, p) for p, s in shown):
+            say("Run all cells again, so that the earlier ones measure again or mark their times.")
         return found
 
     def _result(

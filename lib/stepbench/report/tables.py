@@ -165,13 +165,13 @@ def machine(environment: Mapping[str, Any]) -> pd.DataFrame:
 
 def postponed(overview: pd.DataFrame, failures: Mapping[str, str]) -> str:
     """Say what a time limit left for later, by study; or nothing."""
-    left = overview[overview.status == record.POSTPONED]
+    left = overview[(overview.status == record.POSTPONED) & (overview.reason == OUT_OF_TIME)]
     studies = left.part.astype(str).str.partition(" ").get(0, left.part).value_counts(sort=False)
     parts = [f"{count} of {study}" for study, count in studies.items()]
     said = [f"{text.count(len(left), 'measurement')} ({', '.join(parts)})"] if parts else []
     pages = [page for page, why in failures.items() if why == OUT_OF_TIME]
     if pages:
-        said.append(f"the {'page' if len(pages) == 1 else 'pages'} {', '.join(pages)}")
+        said.append(f"the {'page' if len(pages) == 1 else 'pages'} {'; '.join(pages)}")
     return f"The time limit left {text.listed(said)} for later." if said else ""
 
 

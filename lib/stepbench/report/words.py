@@ -93,16 +93,16 @@ def differing(frame: pd.DataFrame, columns: Sequence[str]) -> list[str]:
 
 
 def case_names(cases: pd.DataFrame, by: Sequence[str] | None = None) -> pd.Series:
-    """Name each case by these columns, and by any other parameter that tells it from a namesake.
+    """Name each case by these columns, and by each other parameter that its workload varies.
 
     By default the columns are all those in which the cases differ.
     """
     others = list(dict.fromkeys([*NAMING, *parameters(cases)]))
     by = differing(cases, others) if by is None else by
     names = quantities.labels(cases := cases.reset_index(drop=True), by)
-    for _, alike in cases.groupby(names.copy()):
-        if more := differing(alike, others):
-            names[alike.index] = quantities.labels(alike, [*by, *more])
+    for _, alike in cases.groupby("workload"):
+        columns = dict.fromkeys([*by, *differing(alike, others)])
+        names[alike.index] = quantities.labels(alike, list(columns))
     return names
 
 
