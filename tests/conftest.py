@@ -15,6 +15,12 @@ from stepbench.results import store
 from stepbench.timing import flags
 
 
+def pytest_collection_modifyitems(items):
+    """Build the smoke run first. Otherwise a second process would wait minutes for it."""
+    if first := next((item for item in items if "smoke" in item.fixturenames), None):
+        items.insert(0, items.pop(items.index(first)))
+
+
 @pytest.fixture(scope="session")
 def common(tmp_path_factory):
     """A folder that all of pytest's processes share."""

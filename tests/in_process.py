@@ -18,6 +18,7 @@ class Worker:
     """It keeps apart what a round holds between its calls, and reports errors as a worker does."""
 
     resumed = resume = nullcontext
+    groups = ()
 
     def __init__(self):
         self.side, self.entered = None, set()

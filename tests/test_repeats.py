@@ -134,6 +134,18 @@ def test_the_longer_time_is_measured_once_more(tmp_path, slow_builds, settled):
     assert len(sb.load(tmp_path, earlier=True)) == 1  # The first try stays stored.
 
 
+def test_in_jupyterlab_running_again_marks_the_earlier_cell(tmp_path, capsys):
+    def notebook():
+        study = Study("mine", {"out": tmp_path, "seconds": 0.01, "profile": "smoke"})
+        first = study.sweep("first", drifts, {"size": 10})
+        study.sweep("second", drifts, {"size": 20}, against={"size": 10})
+        return first.loop_s_note[0], "Run all cells again" in capsys.readouterr().out
+
+    drifts = partial(drifting, str(tmp_path / "count"), "14")
+    assert notebook() == (None, True)
+    assert notebook() == ("also timed at 10.0 ms", False)
+
+
 PAGES = """
 from stepbench.report.study import Study
 

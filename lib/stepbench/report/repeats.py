@@ -84,17 +84,24 @@ def _readings(cases: Records, comparisons: Records) -> Iterator[tuple[str, Readi
                 yield _step(same[0]), Reading(entry, row.candidate, row.step_s, AGAIN in stored)
 
 
-def _name(run: Run, first: Reading) -> str:
-    cases = run.table(run.part(first.entry.part))
+def _name(run: Run, entries: Iterable[Entry], first: Reading) -> str:
+    cases = run.table(entry for entry in entries if entry.part == first.entry.part)
     names = words.case_names(cases, ["model", "mode", "precision", "batch"])
     name = str(names[list(cases.file).index(first.entry.file)] or cases.workload[0])
     return name if first.place == "loop_s" else f"the twin of {name}"
 
 
-def disagreements(run: Run, study: str) -> list[Disagreement]:
-    """Return the steps of one study whose times disagree. A disturbed time is marked already."""
-    entries = {entry.file: entry for entry in run.entries(study) if entry.kind != "series"}
-    read = ((entry, run.read(entry)) for entry in entries.values())
+def disagreements(run: Run, study: str, before: Iterable[Entry] = ()) -> list[Disagreement]:
+    """Return the steps of one study whose times disagree. A disturbed time is marked already.
+
+    `before` has a notebook's last execution, which stands in for the parts that are still to come.
+    """
+    entries = run.entries(study)
+    parts = {entry.part for entry in entries}
+    entries += [entry for entry in before if entry.part not in parts]
+    entries.sort(key=lambda entry: entry.part)
+    files = {entry.file: entry for entry in entries if entry.kind != "series"}
+    read = ((entry, run.read(entry)) for entry in files.values())
     good = [(entry, r) for entry, r in read if r["status"] == "ok" and not r.get("disturbed")]
     cases = [each for each in good if each[0].kind == "results"]
     steps: dict[str, list[Reading]] = {}
@@ -105,7 +112,7 @@ def disagreements(run: Run, study: str) -> list[Disagreement]:
         times = [each.seconds for each in readings]
         namesakes = sum(each.place == "loop_s" for each in readings) > 1  # They may do other work.
         if max(times) > MAX_GAP * min(times) and not namesakes:
-            found.append(Disagreement(_name(run, readings[0]), readings))
+            found.append(Disagreement(_name(run, entries, readings[0]), readings))
     return found
 
 

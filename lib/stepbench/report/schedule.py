@@ -148,7 +148,8 @@ class Schedule:
         now, too_short = time.monotonic(), self._state.too_short_s
         end = now + share * (self.end - now)
         seconds = self._last_measurement(pages, end) - now
-        drawing_s, passes = len(pages) * self._page_s, PASSES[-1:]
+        drawing_s = len(pages) * self._page_s
+        passes: Sequence[float] = PASSES[-1:]
         if in_passes and drawing_s < seconds < math.inf:
             passes = PASSES if len(PASSES) * drawing_s < seconds else (PASSES[0], PASSES[-1])
         doubtful = [p for p in pages if p.name in too_short and AMPLE * too_short[p.name] > seconds]

@@ -78,6 +78,7 @@ class Study(Statement):
         key = executing.key or key_of(name, zip(varies, values, strict=True))
         varied = key.partition(" ")[2]
         title = f"{title or name}: {varied}" if varied else title or name
+        self._before = [] if self.replay else run.entries(key)  # the plans that are about to go
         super().__init__(run, key, title, str(given.get("device") or ""))
         self._calls: dict[str, list[str]] = {}  # the parts of each call, by its name
         self.stops = Stops(self._stopped)
@@ -149,14 +150,14 @@ class Study(Statement):
 
     def _settle(self, part: str, asked: Sequence[storage.Request]) -> None:
         """Measure again each of a part's results that disagrees with a shorter time of its step."""
-        doubted = repeats.doubted(repeats.disagreements(self.run, self.name))
+        doubted = repeats.doubted(repeats.disagreements(self.run, self.name, self._before))
         for request, entry in zip(asked, self.run.part(part), strict=True):
             if entry.file in doubted:
                 passes.measure_again(request, self.run.read(entry), self.device)
 
     def _say_disagreements(self, part: str) -> list[repeats.Disagreement]:
         """Say where a part's times disagree with others of the same step."""
-        found = repeats.disagreements(self.run, self.name)
+        found = repeats.disagreements(self.run, self.name, self._before)
         self._disagreements[part] = repeats.sentences(found, part)
         bullets(self._disagreements[part])
         shown = self._disagreements.items()
