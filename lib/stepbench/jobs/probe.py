@@ -3,6 +3,7 @@
 import platform
 import time
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import PackageNotFoundError, distributions, version
 from typing import Any
 
@@ -74,12 +75,15 @@ def packages() -> dict[str, str]:
 
 def _matmul_rate(device: str, dtype: str) -> float:
     """The best FLOP/s that square matrix products reach, over growing sizes and two layouts."""
-    best, size = 0.0, 256
+    best, size, transposed = 0.0, 256, [False, True]
     while True:
         a, b, out = torch.randn(3, size, size, device=device).to(getattr(torch, dtype)).unbind()
         clock = Clock(devices.in_use)
-        products = [lambda a=a, b=b, out=out: torch.mm(a, b, out=out) for b in (b, b.T)]
-        product = min(products, key=lambda p: min(clock.total(p), clock.total(p)))
+        products = {t: partial(torch.mm, a, b.T if t else b, out=out) for t in transposed}
+        times = {t: min(clock.total(each), clock.total(each)) for t, each in products.items()}
+        product = products[min(times, key=times.__getitem__)]
+        # An emulated layout would take seconds at the next size.
+        transposed = [t for t in times if times[t] < max(0.01, 4 * min(times.values()))]
         fastest = clock.total(product)
         last = fastest > 0.01 or size >= 8192
         until = time.perf_counter() + 0.5 * last
