@@ -290,7 +290,7 @@ def test_a_variant_counts_as_checked_only_if_it_is_in_every_comparison():
     assert words.checked(rows) == "Not checked: b."
 
 
-@pytest.mark.parametrize(("gpus", "verdict"), [(True, NOT_TESTABLE), (False, NOT_REPRODUCED)])
+@pytest.mark.parametrize(("gpus", "verdict"), [(True, INCONCLUSIVE), (False, NOT_REPRODUCED)])
 def test_a_claim_about_gpus_is_never_not_reproduced_on_a_cpu(tmp_path, gpus, verdict):
     study = Study("mine", {"out": tmp_path, "device": "cpu"})
     study.conclude("Found.", claim=findings.Claim("It gains", NOT_REPRODUCED, "it loses", "", gpus))

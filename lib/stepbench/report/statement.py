@@ -189,7 +189,7 @@ class Statement:
             claim = claim._replace(why=f"{claim.why}; {lack}")
         if claim.gpus and claim.verdict == findings.NOT_REPRODUCED and self.device == "cpu":
             why = f"the claim is about GPUs, and on this CPU {claim.why}"
-            claim = claim._replace(verdict=findings.NOT_TESTABLE, why=why)
+            claim = claim._replace(verdict=findings.INCONCLUSIVE, why=why)
         return claim
 
     def _show_verdict(self) -> None:
