@@ -90,8 +90,9 @@ render: $(READY)
 data: $(READY)
 	@$(PY) -m stepbench data
 
+# A rented GPU's container often has no user but root. The server stays local and needs its token.
 lab: $(READY)
-	$(PY) -m jupyterlab --ServerApp.root_dir=. notebooks/00_tour.ipynb
+	$(PY) -m jupyterlab --allow-root --ServerApp.root_dir=. notebooks/00_tour.ipynb
 
 lint: $(READY)
 	$(PY) -m ruff check
