@@ -14,8 +14,9 @@ import torchvision
 import stepbench as sb
 import with_card
 from cells import measure_pages
-from stepbench.report import parameters, preflight, studies
+from stepbench.report import parameters, preflight, repeats, studies
 from stepbench.report.run import Run
+from stepbench.report.study import Study
 from stepbench.workloads import cnn as cnn_workload
 from stepbench.workloads import scaling
 
@@ -37,6 +38,8 @@ SMALLER = {
     "study.pick(8192, smoke=32": "study.pick(64, smoke=32",
     "study.pick([256, 1024, 4096]": "study.pick([8, 16, 32]",
     "study.pick((256, 4096)": "study.pick((2, 16)",
+    # A stand-in's times are noise, so second tries would make the counts a matter of chance.
+    "study = Study(": "from stepbench.report import repeats\nrepeats.MAX_GAP = 1e9\nstudy = Study(",
 }
 
 
@@ -71,6 +74,7 @@ def smaller(monkeypatch):
         return notebook
 
     monkeypatch.setattr(parameters, "load", edited)
+    monkeypatch.setattr(repeats, "MAX_GAP", repeats.MAX_GAP)  # The edited cells also run here.
 
 
 @cache
@@ -124,6 +128,20 @@ def test_smoke_on_an_h100_pairs_its_precisions_and_finds_the_largest_batch(card,
     paired = cases[cases.paired_speedup.notna()]
     assert list(zip(paired.workload, paired.precision, strict=True)) == [("cnn", "fp16")] * 2
     assert "Batch 8 fits" in shown["scaling cuda:0"].text
+
+
+def test_second_tries_on_a_card_share_one_process(card, tmp_path, monkeypatch):
+    def build(size):
+        x = torch.ones(size, device="cuda")
+        return lambda: x + x
+
+    log = card("H100")
+    study = Study("mine", {"out": tmp_path, "device": "cuda:0", "seconds": 0.01})
+    files = set(study.sweep("", build, {"size": [1, 2, 3]}, reruns=False).file)
+    before = len(log("process"))
+    monkeypatch.setattr(repeats, "doubted", lambda found: files)
+    study.sweep("", build, {"size": [1, 2, 3]}, reruns=False)
+    assert (len(sb.load(tmp_path, earlier=True)), len(log("process")) - before) == (3, 1)
 
 
 @pytest.mark.release

@@ -45,7 +45,7 @@ def test_ani(tmp_path):
     new = """"mine": lambda species, x: by_element(species, x.clone(), "reference"),
     "stretched": lambda species, x: by_element(species, 1.0003 * x, "reference"),"""
     shown = run_cells("04_ani.ipynb", tmp_path, [(old, new)])
-    assert (len(shown.figures), len(shown.tables)) == (4, 3)
+    assert (len(shown.figures), len(shown.tables)) == (4, 4)
     for place in (*shown.figures.values(), *shown.tables, shown.finding.sentence):
         assert "mine" in place and "stretched" in place
     assert "mine gives the same weight gradients" in shown.text

@@ -78,15 +78,17 @@ def _company(request: Request, device: str) -> tuple[Any] | None:
     return None
 
 
-def measure_again(request: Request, first: Mapping[str, Any], device: str) -> None:
-    """Replace the stored result `first` with a second try, unless that fails or has no time."""
-    fields = (request.fields or {}) | {AGAIN: True}
-    if "reruns" in first:  # They show how far its group varies.
-        fields["reruns"] = [each | {"own": False} for each in first["reruns"]]
-    progress.note("Two times of one step disagree; measuring the longer one again.")
-    limited = partial(_until, Pass.current().end, request.produce)
-    with suppress(_OutOfTime), sharing.shared(_company(request, device) is not None):
-        storage.replace(request._replace(produce=limited, fields=fields), first["key"])
+def measure_again(firsts: Sequence[tuple[Request, Mapping[str, Any]]], device: str) -> None:
+    """Replace each request's stored result with a second try, unless that fails or has no time."""
+    for company, alike in groupby(firsts, lambda each: _company(each[0], device)):
+        with suppress(_OutOfTime), sharing.shared(company is not None):
+            for request, first in alike:
+                progress.note("Two times of one step disagree; measuring the longer one again.")
+                fields = (request.fields or {}) | {AGAIN: True}
+                if "reruns" in first:  # They show how far its group varies.
+                    fields["reruns"] = [each | {"own": False} for each in first["reruns"]]
+                limited = partial(_until, Pass.current().end, request.produce)
+                storage.replace(request._replace(produce=limited, fields=fields), first["key"])
 
 
 def obtain(

@@ -151,9 +151,9 @@ class Study(Statement):
     def _settle(self, part: str, asked: Sequence[storage.Request]) -> None:
         """Measure again each of a part's results that disagrees with a shorter time of its step."""
         doubted = repeats.doubted(repeats.disagreements(self.run, self.name, self._before))
-        for request, entry in zip(asked, self.run.part(part), strict=True):
-            if entry.file in doubted:
-                passes.measure_again(request, self.run.read(entry), self.device)
+        listed = zip(asked, self.run.part(part), strict=True)
+        firsts = [(request, self.run.read(e)) for request, e in listed if e.file in doubted]
+        passes.measure_again(firsts, self.device)
 
     def _say_disagreements(self, part: str) -> list[repeats.Disagreement]:
         """Say where a part's times disagree with others of the same step."""
