@@ -7,7 +7,7 @@ from matplotlib.colors import to_hex
 from pytest import approx
 
 import stepbench as sb
-from stepbench.report import canvas, display
+from stepbench.report import canvas, display, quantities
 from stepbench.report.plots import dots, lines, shares
 
 
@@ -122,3 +122,8 @@ def test_a_label_sits_by_its_dot_and_the_axis_ends_with_the_data():
     (axes,) = figure.axes
     assert [label.xy[0] for label in axes.texts] == approx([100, 1010])
     assert axes.get_xlim()[1] > 3000 and max(axes.get_xticks()) == 1000
+
+
+def test_text_in_a_column_that_is_named_like_an_intervals_end_stays_text():
+    frame = pd.DataFrame({"price": ["a"], "price_low": ["cheap"], "price_high": ["dear"]})
+    assert quantities.written(frame, list(frame)).to_numpy().tolist() == [["a", "cheap", "dear"]]

@@ -99,7 +99,7 @@ def interval(frame: pd.DataFrame, column: str) -> tuple[pd.Series, pd.Series]:
         low, high = work / slow, work / quick
     else:
         ends = frame.reindex(columns=ENDS.get(column, (f"{column}_low", f"{column}_high")))
-        low, high = (ends[name].astype(float) for name in ends)
+        low, high = (pd.to_numeric(ends[name], errors="coerce").astype(float) for name in ends)
     if kind(column) is SHARE and high.notna().any():
         high = high.mask((high > 1) & (frame[column] <= 1), 1)
     return low, high
