@@ -107,6 +107,10 @@ def identical(busy: bool, seconds: float = 0.5, trials: int = TRIALS) -> Iterato
         f"identical code called different, {where}", "at most 5%", measured, wrong <= 0.05 * trials
     )
     yield _held(ours, 1, f"identical code, {where}")
+    marked = sum(bool(result.details.get("disturbed")) for result in ours)
+    target = "at least 90%" if busy else "at most 5%"
+    met = marked >= 0.9 * trials if busy else marked <= 0.05 * trials
+    yield Result(f"times marked as disturbed, {where}", target, f"{marked} of {trials}", met)
 
 
 def planted() -> Iterator[Result]:

@@ -72,6 +72,12 @@ def test_run_measures_prints_and_resumes(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out.count("reused from") == 4
 
 
+def test_windows_is_sent_to_wsl(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert main(["doctor"]) == 2
+    assert "run it in WSL" in capsys.readouterr().err
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "stepbench", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)

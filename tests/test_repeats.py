@@ -17,7 +17,7 @@ from cells import run_cells
 from stepbench.cli import main
 from stepbench.jobs import disturbance
 from stepbench.report import findings, parameters, quantities, repeats, tables, words
-from stepbench.report.run import Run
+from stepbench.report.run import MANIFEST, Run
 from stepbench.report.study import Study
 from stepbench.results import frame, record
 from stepbench.results.screening import screen
@@ -234,6 +234,22 @@ def test_the_summary_forgets_an_entry_and_keeps_its_records(tmp_path):
     assert "Found in fp32" in shown.text and "fp16" not in shown.text
     assert "fp16" not in run_cells("summary.ipynb", tmp_path).text
     assert len(list(tmp_path.glob("series/*.json"))) == 2
+
+
+def test_forgetting_spares_an_entry_whose_name_starts_alike_and_refuses_a_report(tmp_path):
+    for name in ("mine", "mine too"):
+        study = Study(name, {"out": tmp_path})
+        study.compute("sum", lambda: {"sum": 1})
+        study.conclude(f"Found by {name}.")
+    found = {each.key: each for each in findings.gather(tmp_path)}
+    findings.forget(Run(tmp_path), found.pop("mine"))
+    (other,) = found.values()
+    assert [entry.part for entry in Run(tmp_path).entries()] == other.parts
+
+    (tmp_path / MANIFEST).write_text("{}")
+    with pytest.raises(sb.InputError, match="holds a report"):
+        findings.forget(Run(tmp_path), other)
+    assert other.is_current(Run(tmp_path))
 
 
 def test_a_range_gives_the_interval_of_each_end():

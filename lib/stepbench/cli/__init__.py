@@ -55,6 +55,9 @@ def _leave(number: int, _: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if sys.platform == "win32":
+        print("stepbench: it needs Linux or macOS; on Windows, run it in WSL", file=sys.stderr)
+        return 2
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="namereplace")  # Not every console can print "±".
     if argv is None:  # This process is the command's own.

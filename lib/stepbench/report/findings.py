@@ -107,7 +107,13 @@ class Finding:
 
 def forget(run: Run, finding: Finding) -> None:
     """Take a notebook that ran in JupyterLab out of the summary. Its records stay, for reuse."""
-    run.forget(finding.key)
+    if (run.folder / MANIFEST).exists():
+        raise InputError(
+            f"{run.folder} holds a report, and `forget` is for notebooks that ran in JupyterLab; "
+            "make another report with the STUDIES that you want"
+        )
+    for part in finding.parts:
+        run.forget(part, exactly=True)
     (run.folder / FOLDER / f"{record.slug(finding.key)}.json").unlink(missing_ok=True)
 
 
