@@ -68,6 +68,16 @@ def test_cached_decoding_gives_the_scores_of_a_full_forward_pass(fused):
     torch.testing.assert_close(torch.stack(steps, 1), model.scores(model.hidden(ids))[:, 4:])
 
 
+def test_either_library_decodes_with_the_same_tokens_and_flops(monkeypatch):
+    found = []
+    for rows in (range(0), range(9)):
+        monkeypatch.setattr(transformer, "ONEDNN_ROWS", rows)
+        torch.manual_seed(0)
+        step = tiny(mode="decode")
+        found.append((step(), census.take(step)["model_flops"]))
+    torch.testing.assert_close(*found)
+
+
 @pytest.mark.parametrize("option", ["fused_attention", "padded", "checkpoint"])
 def test_an_option_changes_neither_the_loss_nor_the_gradients(option):
     ids, results = torch.randint(VOCABULARY, (2, 9)), []

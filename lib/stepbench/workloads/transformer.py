@@ -20,7 +20,8 @@ from stepbench.workloads.precision import Precision, select
 
 MODES = ("train", "prefill", "decode")
 HEAD = 64  # the width of one attention head
-FEW_ROWS = 8  # in a product that memory bounds
+# The rows of a product for which oneDNN is quicker than MKL, whose best kernels are for Intel only.
+ONEDNN_ROWS = range(4 if "Intel" in host.cpu_name() else 1, 9)
 MAX_CONTEXT, MAX_BATCH = 2**17, 2**16
 
 # Each layer's keys and values. Were they one tensor, torch.compile would copy it in every layer.
@@ -70,11 +71,11 @@ def attention_by_hand(q: Tensor, k: Tensor, v: Tensor, is_causal: bool) -> Tenso
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`functional.linear`, which for a few rows on an AMD CPU has half of oneDNN's rate."""
+    """`functional.linear`, through oneDNN where that is quicker."""
     if (
         x.is_cpu
         and x.dtype == torch.float32
-        and x.shape[:-1].numel() <= FEW_ROWS
+        and x.shape[:-1].numel() in ONEDNN_ROWS
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.enabled
         and not torch.compiler.is_compiling()
