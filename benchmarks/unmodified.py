@@ -256,7 +256,7 @@ def _edited(code: str, edits: str) -> str:
         new = "\n".join(line for line in edit.splitlines() if not line.startswith("#"))
         place = re.match(r"# train\.py:(\d+)", edit)
         at = int(place[1]) - 1 if place else 12
-        if "arguments:" in edit:
+        if "these arguments" in edit:
             lines[at] = f"{lines[at][:-1]}, {new})"
         elif "autocast" in edit:
             call = f"(lambda x: {new[5:-1]}(model)(x).float())("
