@@ -75,10 +75,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
         x.is_cpu
         and x.dtype == torch.float32
+        and not torch.compiler.is_compiling()  # A traced size may be symbolic.
         and x.shape[:-1].numel() in ONEDNN_ROWS
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.enabled
-        and not torch.compiler.is_compiling()
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     ):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")  # type: ignore[no-any-return]
