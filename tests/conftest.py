@@ -1,4 +1,5 @@
 import os
+import shutil
 import time
 from functools import wraps
 from pathlib import Path
@@ -52,6 +53,7 @@ def once(common):
     def folder_of(name, build):
         with store.locked(common, name):
             if not (done := common / f"{name}.done").exists():
+                shutil.rmtree(common / name, ignore_errors=True)  # A build may have failed.
                 build(common / name)
                 done.touch()
         return common / name

@@ -41,6 +41,16 @@ def outputs(cells, folder, monkeypatch):
     return [cell.outputs for cell in notebook.cells]
 
 
+def test_a_kernel_needs_no_port_that_another_program_could_take(tmp_path):
+    code = "import ipykernel\nprint(ipykernel.get_connection_info(unpack=True)['transport'])"
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    (executed,) = execution.run([notebook], tmp_path, None)
+    assert executed.cells[-1].outputs[0].text == "ipc\n"
+    nbformat.write(executed, tmp_path / "a.ipynb")
+    assert execution.replay([tmp_path / "a.ipynb"]) is None
+    assert [path.name for path in tmp_path.iterdir()] == ["a.ipynb"]
+
+
 def test_progress_goes_to_stderr_only_in_a_report(tmp_path, monkeypatch):
     in_a_report = [f"import os; os.environ[{MEASURE!r}] = {v!r}{MEASURING}" for v in ("1", "")]
     cells = outputs([MEASURING, *in_a_report], tmp_path, monkeypatch)

@@ -73,7 +73,8 @@ def test_slow_sides_start_together_for_few_rounds(told, monkeypatch):
     def noting(self, function, *args, timeout):
         before = len(told)
         answer = call(self, function, *args, timeout=timeout)
-        alone.extend(told[before:])
+        if function != "stepbench.processes.child:adopt":  # Its twin may be starting by then.
+            alone.extend(range(before, len(told)))
         return answer
 
     monkeypatch.setattr(Worker, "call", noting)
@@ -81,7 +82,6 @@ def test_slow_sides_start_together_for_few_rounds(told, monkeypatch):
     sides = (sb.script("train.py", flag, network=True) for flag in ("-a", "-b"))
     found = sb.compare(*sides, 0.01, steps=20, progress=False)
     assert (found.unit, found.same_results, len(found.details["rounds"])) == ("epoch", True, 3)
-    assert len(told) == 2 * (
-        1 + 1 + 1 + 3
-    )  # to find the step, to check, the first pass, the rounds
-    assert len(alone) < 4  # A start may tell while its twin's process is made.
+    # Each starts to find the step, for the check, for the first pass and for the rounds.
+    assert len(told) == 2 * (1 + 1 + 1 + 3)
+    assert alone == [0, 1]  # Only the first starts show that they are slow.

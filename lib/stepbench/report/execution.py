@@ -24,12 +24,12 @@ from nbclient.exceptions import DeadKernelError
 from stepbench import host, masking, text
 from stepbench.errors import OUT_OF_TIME, StepbenchError
 from stepbench.progress import MEASURE
-from stepbench.report import copies, trust
+from stepbench.report import copies, sockets, trust
 from stepbench.report.passes import VARIABLE, Pass
 from stepbench.report.run import PAGES
 
 KERNEL = "stepbench"
-REPLAY_CELL_TIMEOUT = 600
+REPLAY_CELL_TIMEOUT, START_TIMEOUT = 600, 300
 MAX_KERNELS, KERNEL_BYTES = 8, 2**30
 
 
@@ -92,7 +92,7 @@ def _one(prepared: Any, folder: Path, measure: bool, manager: type) -> Any:
             progress_bar=False,
             log_output=False,
             stderr_file=sys.stderr,
-            start_timeout=300,
+            start_timeout=START_TIMEOUT,
             shutdown_kernel="immediate",  # A graceful one can log a spurious interrupt.
             # A measuring cell is bounded by the timeouts of its cases.
             execution_timeout=None if measure else REPLAY_CELL_TIMEOUT,
@@ -128,7 +128,7 @@ def run(
 
     class Manager(AsyncKernelManager):
         def __init__(self, **settings: Any) -> None:
-            super().__init__(**settings)
+            super().__init__(**settings, **sockets.settings())
             managers.append(self)
 
     with (
@@ -154,6 +154,7 @@ def replay(notebooks: list[Path]) -> str | None:
     options = ["--nbval", f"--nbval-kernel-name={KERNEL}", "-q", "-p", "no:cacheprovider"]
     options += [f"--nbval-cell-timeout={REPLAY_CELL_TIMEOUT}", "--noconftest"]
     options += ["-c", os.devnull, "--rootdir=.", "-p", "no:python", "--disable-warnings", "-rf"]
+    options += [f"--nbval-kernel-startup-timeout={START_TIMEOUT}", "--tb=short"]
     options += ["-p", "stepbench.report.masked_replay"]
     with kernel_environment(measure=False) as variables:
         done = subprocess.run(
