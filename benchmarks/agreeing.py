@@ -25,9 +25,11 @@ LOOPS = {
     "device": "a device-bound loop",
     "host": "a host-bound loop",
     "loader": "a loader-bound loop",
+    "head-start": "a loader-bound loop with a slow first step",
     "uneven": "an uneven loop",
 }
 PERIOD = 10  # steps from one evaluation to the next
+QUEUE = 32  # batches; the head start lasts four times as many steps
 SHORT_STEP_S = 1.5e-3  # Up to this, a step counts as one of 1 ms.
 TARGET = "within 2% on a GPU; 5% for a step of 1 ms"
 
@@ -43,6 +45,8 @@ def options(loop: str, heavier: bool = False) -> dict[str, Any]:
         "device": large,
         "host": small,
         "loader": small | {"wait": more * pick(0.02, 0.02, 0.001)},
+        "head-start": small
+        | {"wait": more * (wait := pick(0.04, 0.04, 0.001)), "pause": 0.375 * wait, "queue": QUEUE},
         "uneven": large | {"batch": batch // 2, "evaluate": PERIOD},
     }[loop]
     return {"device": setting().device, "layers": int(4 * more), **chosen}
@@ -68,7 +72,9 @@ def _seconds() -> float:
 
 
 def _by_stopwatch(given: dict[str, Any]) -> float:
-    return stopwatch.alone(partial(_build, given), _seconds(), PERIOD)
+    # The stopwatch leaves out its first period, so one that long outlasts the head start.
+    period = 5 * QUEUE if "queue" in given else PERIOD
+    return stopwatch.alone(partial(_build, given), _seconds(), period)
 
 
 def _against_the_stopwatch(what: str, ratio: Figure, step_s: float, more: str = "") -> Result:
@@ -170,6 +176,6 @@ BENCHMARKS = {
     "case-cost": Row(case_cost, "a case's cost in a fresh and in a shared process", "reported", 40)
 }
 for name in LOOPS:
-    estimate = 70 if name == "host" else 45
+    estimate = {"host": 70, "head-start": 150}.get(name, 45)
     BENCHMARKS[f"stopwatch-{name}"] = _row(step_times, "`measure` and `watch`", name, estimate)
     BENCHMARKS[f"ab-{name}"] = _row(speedups, "`ab`", name, estimate + 10)

@@ -78,6 +78,7 @@ class Timings(Split):
     free_samples: list[Positive] | None
     period: Count
     covers: list[int]
+    head_start: NotRequired[bool]  # whether a DataLoader's workers were still using one up
     phase_clock: str
 
 

@@ -9,6 +9,7 @@ from stepbench.timing import loops
 from stepbench.timing.loops import times_of
 
 MAX_PAUSE_GAIN = 1.3  # A side that gains more from taking turns works in the background.
+MAX_NEW_PLANS = 2  # for a DataLoader's head start
 
 
 @dataclass
@@ -25,11 +26,30 @@ class Taken:
     notes: list[str] = field(default_factory=list)
     assume_even: bool = False  # Then no pass is run.
     ends: bool = False  # A side's loop is too short for anything but passes.
+    lead: int = 0  # the steps that outlast a DataLoader's head start
+    new_plans: int = 0
+    ahead: bool = False  # Some of that head start is left in the steps that count.
 
     @property
     def warm(self) -> int:
         """The steps at the start of a pass that do not count."""
-        return max(2, min(10, self.steps // 10))
+        lead = min(self.lead, self.steps // 2) if self.chosen or self.ends else self.lead
+        return max(2, min(10, self.steps // 10), lead)
+
+    def plan_after(self, ahead: loops.HeadStart) -> None:
+        """Begin anew if passes must be longer to count whole turns after this head start."""
+        plan = self.warm, self.steps
+        count, early = self.steps - self.warm, ahead.left or ahead.steps > self.warm
+        few = ahead.turn > 1 and count < loops.MIN_TURNS * ahead.turn
+        if (early or few) and self.new_plans < MAX_NEW_PLANS:
+            self.lead = max(self.warm, ahead.steps * 3 // 2)  # It differs from run to run.
+            if not (self.chosen or self.ends):
+                self.steps = self.lead + ahead.whole(count)
+        if plan == (self.warm, self.steps):
+            self.ahead |= early
+        else:
+            self.plain, self.paired, self.ahead = [], [], False
+            self.new_plans += 1
 
     def times(self, name: str, rounds: Sequence[Round] | None = None) -> list[list[float]]:
         return [times_of(each[name]) for each in rounds or self.plain + self.paired]
@@ -61,7 +81,8 @@ class Taken:
     @property
     def even(self) -> bool:
         """Whether the steps are so alike that short rounds represent the whole loop."""
-        return (self.assume_even and not self.ends) or (
+        pauses = all(side["can_pause"] for each in self.short for side in each.values())
+        return (self.assume_even and pauses and not self.ends) or (
             bool(self.plain)
             and not self.ends
             and self._can_pause()
@@ -110,6 +131,6 @@ class Taken:
                 n: 1 if even else loops.period(loops.recurring(self.times(n))) for n in self.sides
             },
             "stalling": [] if even else self._stalling(),
-            "notes": self.notes,
+            "notes": self.notes + [loops.HEAD_START] * self.ahead,
             "nan": [n for n in self.sides if any(each[n]["nan"] for each in self.plain + evidence)],
         }

@@ -92,7 +92,7 @@ class Trial:
         length, fit = steps or reach(seconds, sides.values()), fit_together(list(sides.values()))
         self.taken = Taken(sides, length, steps is not None, fit)
         self.live = LiveSides(payloads, sides, seconds, timeout, lease, check)
-        self.sides = sides
+        self.sides, self._ahead = sides, list[loops.HeadStart]()
 
     @property
     def enough(self) -> bool:
@@ -176,10 +176,13 @@ class Trial:
                 taken.paired.append(self._pass(turn))
         else:
             found: Round = {}
+            self._ahead.clear()
             for group in [turn] if self._builds_together else [[name] for name in turn]:
                 with self.live.built(group, self._builds_together):
                     found |= {name: self._pass([name])[name] for name in group}
             taken.plain.append(found)
+            if len(taken.plain) > 1:  # The first cannot run on to the end of a head start.
+                taken.plan_after(loops.HeadStart.longest(self._ahead))
 
     def _only_fails_together(self, error: MeasurementError, turn: list[str]) -> bool:
         """Whether `error` happened only because all sides were loaded at once.
@@ -224,9 +227,10 @@ class Trial:
     def _advance(self, name: str, lead: int, count: int) -> list[float]:
         """Time a part of a pass. If the baseline fails in its first, the passes are shortened."""
         taken = self.taken
+        run_on = bool(taken.plain) and not taken.ends  # The check needs first passes of one length.
         try:
-            return self.live.call(
-                name, remote.round_runner.advance, lead, count, steps=lead + count
+            times, ahead = self.live.call(
+                name, remote.round_runner.watched, lead, count, run_on, steps=lead + count
             )
         except MeasurementError as error:
             if error.died or error.status != "error" or error.ended_after or error.skipped:
@@ -240,6 +244,8 @@ class Trial:
                     taken.notes.append(f"the verdict stops early, after a crash in {error.reason}")
                     raise _Exhausted from None
             raise
+        self._ahead.append(ahead)
+        return times
 
 
 def run(

@@ -13,7 +13,7 @@ from stepbench.jobs import gathering
 from stepbench.jobs.built import Built, numbers_in
 from stepbench.jobs.case import Shortening
 from stepbench.schema import ScriptFields, SideRound
-from stepbench.timing import lockstep, loops, phases, sampling, shares
+from stepbench.timing import loaders, lockstep, loops, phases, sampling, shares
 from stepbench.timing.clock import Loop, Sample
 
 MAX_BURST_STEPS = 25
@@ -92,6 +92,17 @@ def advance(lead: int, count: int) -> list[float]:
     _side.every += [sample.seconds for sample in every[bool(_side.clock.devices) :]]
     _side.samples += every[lead:]
     return [sampling.stored(sample.seconds) for sample in every[lead:]]
+
+
+def watched(lead: int, count: int, run_on: bool) -> tuple[list[float], loops.HeadStart]:
+    """Do as `advance` does, and tell of a loader's head start. It may `run_on` to find its end."""
+    clock, before = _side.clock, _side.clock.finished
+    with loaders.watched() as backlog:
+        times = advance(lead, count)
+        with suppress(Exception):  # The loop may end with the pass, whose times stand.
+            backlog.run_on(clock, _side.step, None if run_on else 0)
+    found = backlog.head_start(clock.finished - before, count)
+    return times, found._replace(steps=found.steps and before + found.steps)
 
 
 def burst(seconds: float) -> list[float]:

@@ -96,6 +96,8 @@ def cautions(case: CaseFields, interval: tuple[float, float]) -> list[str]:
             found.append(
                 f"one step adds {lone[1]:.0%} of the time, and more seconds would show how often"
             )
+    if case.get("head_start"):
+        found.append(loops.HEAD_START)
     if case.get("phases_match") is False:
         found.append("the phases and samples are those of other steps, unlike the timed ones")
     params: Any = case.get("params")

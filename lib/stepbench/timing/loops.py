@@ -7,7 +7,7 @@ if it recurs, either after a fixed number of steps or in every independent build
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,28 @@ SLOW_RATIO = 1.5  # times the median step
 STALL_S = 5e-4  # Cold caches alone can add this much to a step.
 MIN_SHARE = 0.02  # A cost below this share of the loop's time is ignored.
 MAX_STRAY_SHARE = 0.05  # of the time, in slow steps that marked steps may fail to explain
+MIN_TURNS = 4  # of a DataLoader's workers
+HEAD_START = "the DataLoader's workers were using up a head start, so later steps may be slower"
 
 Passes = Sequence[Sequence[float]]  # the same step numbers, in several builds
+
+
+class HeadStart(NamedTuple):
+    """What a DataLoader's workers mean for the steps that may be timed. See `loaders`."""
+
+    steps: int = 0  # that it took to use up their head start
+    turn: int = 1  # The loop waits once in so many steps, as each worker gives a batch in turn.
+    left: bool = False  # whether the head start outlasted the steps
+
+    @classmethod
+    def longest(cls, found: Sequence["HeadStart"]) -> "HeadStart":
+        return cls(*map(max, zip(*found, strict=True)))
+
+    def whole(self, count: int, done: int = 0) -> int:
+        """Return at least `count` steps that, with those `done`, make enough whole turns."""
+        if self.turn == 1:
+            return count
+        return self.turn * max(MIN_TURNS, -(-(done + count) // self.turn)) - done
 
 
 def times_of(side: Mapping[str, Any]) -> list[float]:

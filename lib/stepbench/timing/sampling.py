@@ -5,8 +5,9 @@ from statistics import fmean, median
 
 from stepbench import stats
 from stepbench.schema import Timings
-from stepbench.timing import loops, phases, shares
+from stepbench.timing import loaders, loops, phases, shares
 from stepbench.timing.clock import Clock, Step
+from stepbench.timing.loops import HeadStart
 
 WARM_STEPS = 5
 SETTLED_RATIO = 0.95  # The warm-up ends once steps take this share of the earlier ones' time.
@@ -16,6 +17,7 @@ MAX_SAMPLES = 10_000
 WARMING_DRIFT = -0.2  # Times that fall by more show that the warm-up was not over.
 STRETCH_S = 0.2
 MAX_BUDGETS = 3  # Slow steps may extend sampling to this many times its budget.
+NO_HEAD_START = HeadStart()
 
 
 def warm_up(
@@ -54,7 +56,13 @@ def _unresolved(times: Sequence[float]) -> bool:
     return len(times) < loops.REACH and fmean(times) > 1.15 * median(times) and not warming
 
 
-def take(clock: Clock, step: Step, seconds: float, limit: int = MAX_SAMPLES) -> list[float]:
+def take(
+    clock: Clock,
+    step: Step,
+    seconds: float,
+    limit: int = MAX_SAMPLES,
+    ahead: HeadStart = NO_HEAD_START,
+) -> list[float]:
     """Sample until the budget is spent, or until half is spent and the times are steady.
 
     If there are occasional slow steps, sampling may run over the budget to find their period.
@@ -64,11 +72,13 @@ def take(clock: Clock, step: Step, seconds: float, limit: int = MAX_SAMPLES) -> 
     check_at = 20 if clock.devices else loops.REACH  # A device has `run_free`.
     limit, count = min(limit, MAX_SAMPLES), 1
     while len(times) < limit:
-        times += map(stored, clock.totals(step, count))
+        times += map(
+            stored, clock.totals(step, min(ahead.whole(count, len(times)), limit - len(times)))
+        )
         spent = clock.agreed_now() - start
         # Looking at the times cools the caches, so quick steps run many at a time.
         fit = min(STRETCH_S, seconds / 32) / max(spent, 1e-9) * len(times)
-        count = max(1, int(min(fit, len(times), limit - len(times))))
+        count = max(1, int(min(fit, len(times))))
         if spent >= seconds and len(times) >= MIN_SAMPLES:
             if spent >= MAX_BUDGETS * seconds or not _unresolved(times):
                 break
@@ -81,14 +91,14 @@ def take(clock: Clock, step: Step, seconds: float, limit: int = MAX_SAMPLES) -> 
 
 
 def run_free(
-    clock: Clock, step: Step, seconds: float, step_s: float, limit: int | None = None
+    clock: Clock, step: Step, seconds: float, step_s: float, limit: int | None, ahead: HeadStart
 ) -> tuple[int, list[float]]:
     """Time steps without synchronising them. Return the number of lead-in steps, and the times.
 
     The number of steps is fixed beforehand, since the host cannot see how far the device has got.
     """
-    count = max(MIN_SAMPLES, min(MAX_SAMPLES, int(seconds / step_s)))
-    longer = min(loops.REACH, MAX_BUDGETS * count)
+    count = ahead.whole(max(MIN_SAMPLES, min(MAX_SAMPLES, int(seconds / step_s))))
+    longer = ahead.whole(min(loops.REACH, MAX_BUDGETS * count))
     if limit:
         count = longer = min(max(count, longer), limit - 1)
     times = free_times(clock, step, 1, count)
@@ -105,17 +115,22 @@ def collect(
     The samples come from steps without marks, and the phases from a few marked steps after them.
     With a `limit`, the step runs at most that many times in all.
     """
+    ahead = loaders.use_up(clock, step, limit and max(0, limit - done) // 3)
+    done += ahead.steps
     room = limit and (limit - done) // (1 + bool(clock.devices))
     spare = room and max(2, room // 5)
     part = room and max(2, room - (spare or 0))
     phases.entered.clear()
-    times, discarded = take(clock, step, seconds, part or MAX_SAMPLES), list[float]()
+    times, discarded = take(clock, step, seconds, part or MAX_SAMPLES, ahead), list[float]()
     if not limit and stats.drift(times) < WARMING_DRIFT:
-        discarded, times = times, take(clock, step, seconds)
+        discarded, times = times, take(clock, step, seconds, ahead=ahead)
     done, loop = done + len(discarded), times
     if clock.devices:
-        lead, loop = run_free(clock, step, seconds, fmean(times), part)
-        done += len(times) + lead
+        # Synchronised steps are slower, so workers may have got ahead again.
+        ahead = loaders.use_up(clock, step, part and (part - 2) // 3)
+        part = part and part - ahead.steps
+        lead, loop = run_free(clock, step, seconds, fmean(times), part, ahead)
+        done += len(times) + ahead.steps + lead
     period = loops.period(loop)
     return {
         "samples": times,
@@ -123,6 +138,7 @@ def collect(
         "free_samples": loop if clock.devices else None,
         "period": period,
         "covers": [done + 1, done + len(loop)],
+        "head_start": ahead.left,
         "phase_clock": "synchronised" if clock.stalls else "events" if clock.devices else "host",
         **shares.after(clock, step, shares.Unmarked(times, loop, period), spare),
     }
