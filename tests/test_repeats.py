@@ -236,6 +236,16 @@ def test_the_summary_forgets_an_entry_and_keeps_its_records(tmp_path):
     assert len(list(tmp_path.glob("series/*.json"))) == 2
 
 
+def test_a_page_leaves_alone_one_whose_value_starts_alike(tmp_path):
+    for model in ("gpt2-medium", "gpt2"):
+        study = Study("mine", {"out": tmp_path, "model": model}, varies=["model"])
+        study.compute("sum", lambda: {"sum": 1})
+        study.conclude(f"Found for {model}.")
+    parts = lambda prefix: [each.part for each in Run(tmp_path).entries(prefix)]  # noqa: E731
+    assert parts("mine") == ["mine gpt2-medium sum", "mine gpt2 sum"]
+    assert parts("mine gpt2") == ["mine gpt2 sum"]
+
+
 def test_forgetting_spares_an_entry_whose_name_starts_alike_and_refuses_a_report(tmp_path):
     for name in ("mine", "mine too"):
         study = Study(name, {"out": tmp_path})

@@ -3,12 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from stepbench.report.run import Entry, Listed, Run
-from stepbench.results import record, store
-
-
-def _starts(part: str, prefix: str | None) -> bool:
-    return not prefix or f"{record.slug(part)}-".startswith(f"{record.slug(prefix)}-")
+from stepbench.report.run import Entry, Listed, Run, starts
+from stepbench.results import store
 
 
 class Draft(Run):
@@ -26,21 +22,21 @@ class Draft(Run):
 
     def forget(self, prefix: str, exactly: bool = False) -> None:
         for part in list(self._held):
-            if part == prefix or (not exactly and _starts(part, prefix)):
+            if part == prefix or (not exactly and starts(part, prefix)):
                 del self._held[part]
 
     def has(self, part: str) -> bool:
-        return part in self._held if _starts(part, self._key) else super().has(part)
+        return part in self._held if starts(part, self._key) else super().has(part)
 
     def part(self, part: str) -> list[Entry]:
-        if not _starts(part, self._key):
+        if not starts(part, self._key):
             return super().part(part)
         kind, files = self._held.get(part, ("", []))
         return [Entry(part, kind, *each) for each in files]
 
     def entries(self, prefix: str | None = None) -> list[Entry]:
-        found = [each for each in super().entries(prefix) if not _starts(each.part, self._key)]
-        found += [each for part in self._held if _starts(part, prefix) for each in self.part(part)]
+        found = [each for each in super().entries(prefix) if not starts(each.part, self._key)]
+        found += [each for part in self._held if starts(part, prefix) for each in self.part(part)]
         return sorted(found, key=lambda each: self._plan(each.part))
 
     def publish(self) -> None:

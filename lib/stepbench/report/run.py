@@ -41,6 +41,20 @@ def key_of(study: str, varied: Iterable[tuple[str, Any]]) -> str:
     return " ".join([record.slug(study).replace("-", "_"), *map(str, map(record.plain, values))])
 
 
+def starts(part: str, prefix: str | None) -> bool:
+    """Whether the part starts with these whole words. "gpt2" is not the start of "gpt2-medium"."""
+    words = [record.slug(word) for word in (prefix or "").split()]
+    return [record.slug(word) for word in part.split()[: len(words)]] == words
+
+
+def _is_under(plan: Path, prefix: str) -> bool:
+    try:
+        part = record.read_json(plan).get("part")
+    except record.Damaged:  # Only its file's name is left to go by.
+        return True
+    return not isinstance(part, str) or starts(part, prefix)
+
+
 class Listed(NamedTuple):
     """A record in a part's plan. `postponed` has what is known of one that was left for later."""
 
@@ -157,7 +171,8 @@ class Run:
 
     def _plans(self, prefix: str | None) -> list[Path]:
         start = f"{record.slug(prefix)}-" if prefix else ""
-        return sorted(p for p in self.folder.glob("plans/*.json") if f"{p.stem}-".startswith(start))
+        named = (p for p in self.folder.glob("plans/*.json") if f"{p.stem}-".startswith(start))
+        return sorted(plan for plan in named if not prefix or _is_under(plan, prefix))
 
     def _plan(self, part: str, writing: bool = False) -> Path:
         """Parts such as "in place" and "in-place" have one slug, so the later gets a digest too."""
