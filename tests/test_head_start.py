@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+import random
 from functools import partial
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from pytest import approx
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
+import stepbench as sb
 from in_process import compare
 from simulated import Device, Host, install
 from stepbench.experiments.evidence import Taken
@@ -23,14 +25,14 @@ class Loader(_MultiProcessingDataLoaderIter):
 
     _shutdown = _persistent_workers = False
 
-    def __init__(self, host, each_s, workers, prefetch, length=10**6):
+    def __init__(self, host, each_s, workers, prefetch, length=10**6, noise=lambda: 1):
         loader = DataLoader(range(length), None, num_workers=workers, prefetch_factor=prefetch)
         _BaseDataLoaderIter.__init__(self, loader)
         self._prefetch_factor, self._in_order, self.host = prefetch, True, host
         self.coming, free_at = [], [0.0] * workers
 
         def order(worker, task):
-            free_at[worker] = max(free_at[worker], host.time) + each_s * workers
+            free_at[worker] = max(free_at[worker], host.time) + each_s * workers * noise()
             self.coming.append((free_at[worker], task))
 
         self._index_queues = [SimpleNamespace(put=partial(order, n)) for n in range(workers)]
@@ -139,6 +141,33 @@ def test_a_comparison_counts_no_head_start_as_a_gain(ours, theirs, step_s):
 def test_a_comparison_keeps_to_the_steps_that_were_asked_for_and_says_what_they_miss():
     found = compare(partial(built, 0.06, 8, 2), partial(built, 0.06, 8, 8), steps=60)
     assert found.steps == (31, 60) and loops.HEAD_START in found.cautions
+
+
+def test_the_wait_that_only_the_marked_pass_was_spared_counts_as_data():
+    def side(step_s, **more):
+        return {"a": {"bursts": [[step_s] * 110], "can_pause": False, "nan": False, **more}}
+
+    passes = [side(0.012, shares={"data": 1 / 6, "work": 5 / 6}), side(0.015), side(0.015)]
+    taken = Taken({"a": {}}, 120, False, True, passes, first={"a": loops.HeadStart(80)})
+    assert taken.fields()["rounds"][0]["a"]["shares"] == approx({"data": 1 / 3, "work": 2 / 3})
+
+
+@pytest.mark.slow
+def test_a_step_whose_data_runs_out_is_measured_within_it():
+    def build():
+        (host, _), batches = install(), iter(range(50))
+        return lambda: host.work(0.01 + 0 * next(batches))
+
+    found = sb.measure(build)
+    assert found.loop == approx(0.01) and found.details["covers"][1] < 50
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_noise_in_the_loading_does_not_hide_a_head_start(seed):
+    host, noise = Host(), partial(random.Random(seed).expovariate, 1)
+    step, clock = loop(host, host.work, 0.075, 4, 8, noise=noise), Clock(now=host.now)
+    clock.warm(step)
+    assert loaders.use_up(clock, step).steps >= 28 / (1 - 0.05 / 0.075)
 
 
 def test_real_workers_that_are_held_up_have_a_backlog():

@@ -245,6 +245,13 @@ LOOPS = {
             for x in train:
                 update(x)
             evaluate(held)"""),
+    "workers with a long queue": (600, """
+        kind = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+        kind._get_data = lambda self, plain=kind._get_data: spend(5) or plain(self)
+        train = loader(600, num_workers=1, prefetch_factor=32, persistent_workers=True)
+        for epoch in range(3):
+            for x in train:
+                update(x)"""),
     "short epochs": (12, """
         for epoch in range(30):
             for x in loader(12):

@@ -109,7 +109,7 @@ class MeasurementError(StepbenchError, RuntimeError):
 
 
 class Ended(StepbenchError):
-    """A script has no further step. With at least `MIN_STEPS`, it is measured within those."""
+    """A loop has no further step. With at least `MIN_STEPS`, it is measured within those."""
 
     MIN_STEPS = 15
 

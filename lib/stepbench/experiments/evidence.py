@@ -29,6 +29,7 @@ class Taken:
     lead: int = 0  # the steps that outlast a DataLoader's head start
     new_plans: int = 0
     ahead: bool = False  # Some of that head start is left in the steps that count.
+    first: dict[str, loops.HeadStart] = field(default_factory=dict)  # each side's in its first pass
 
     @property
     def warm(self) -> int:
@@ -111,15 +112,23 @@ class Taken:
             return self.paired + self.short
         return self.paired if self.paired and self.pairing_is_fair() else self.plain[1:]
 
+    def _first_shares(self, name: str) -> dict[str, float]:
+        """Return a side's shares in its first pass, with any wait that a head start spared it."""
+        shares = (self.plain or self.evidence)[0][name].get("shares", {})
+        if not (shares and self.first.get(name, loops.HeadStart()).steps > self.warm):
+            return shares
+        marked, *timed = map(fmean, self.times(name, self.plain[:1] + self.evidence))
+        kept, waiting = min(1, marked / fmean(timed)), "data" if "data" in shares else "other"
+        return {each: part * kept + (1 - kept) * (each == waiting) for each, part in shares.items()}
+
     def fields(self) -> Evidence:
         """The evidence as the fields of a record."""
         evidence, even = self.evidence, self.even
         # A side that has no shares gets those of its first pass, which marked the same steps.
-        first = (self.plain or evidence)[0]
         lacking = any("shares" not in side for each in evidence for side in each.values())
         return {
             "rounds": [
-                {n: {"shares": first[n].get("shares", {}), **side} for n, side in each.items()}
+                {n: {"shares": self._first_shares(n), **side} for n, side in each.items()}
                 for each in evidence
             ],
             "shares_of_one_pass": lacking and not even,

@@ -82,13 +82,13 @@ def _may_vary(case: CaseFields) -> bool:
 
 
 def _in_one_process(
-    payload: bytes, twin: bytes | None, seconds: float, timeout: float
+    payload: bytes, twin: bytes | None, seconds: float, timeout: float, limit: int | None
 ) -> CaseFields:
     case = None
     try:
         with sharing.lease(payload) as worker:
             job = remote.pairs.run_case if twin else remote.case.run
-            case = worker.call(job, payload, seconds, timeout=timeout)
+            case = worker.call(job, payload, seconds, limit, timeout=timeout)
             if worker.jobs:  # An earlier case has paid for loading and choosing kernels.
                 case["first_step_s"] = None
             if twin:
@@ -147,7 +147,8 @@ def run_packed(
         on = workers, str(params.get("device", "auto"))
         case = disturbance.undisturbed(partial(_on_ranks, payload, *on, seconds, timeout))
     else:
-        case = disturbance.undisturbed(partial(_in_one_process, payload, twin, seconds, timeout))
+        attempt = partial(_in_one_process, payload, twin, seconds, timeout)
+        case = disturbance.undisturbed(partial(whole_runs.within_its_steps, attempt))
         _look_again(payload, case, seconds, timeout)
     size, cores = len(case.get("ranks", ())) // case.get("machines", 1), host.usable_cores()
     if case["device"] == "cpu" and size * case["flags"]["threads"] > cores:

@@ -92,7 +92,7 @@ class Trial:
         length, fit = steps or reach(seconds, sides.values()), fit_together(list(sides.values()))
         self.taken = Taken(sides, length, steps is not None, fit)
         self.live = LiveSides(payloads, sides, seconds, timeout, lease, check)
-        self.sides, self._ahead = sides, list[loops.HeadStart]()
+        self.sides, self._ahead = sides, dict[str, loops.HeadStart]()
 
     @property
     def enough(self) -> bool:
@@ -176,13 +176,14 @@ class Trial:
                 taken.paired.append(self._pass(turn))
         else:
             found: Round = {}
-            self._ahead.clear()
             for group in [turn] if self._builds_together else [[name] for name in turn]:
                 with self.live.built(group, self._builds_together):
                     found |= {name: self._pass([name])[name] for name in group}
             taken.plain.append(found)
-            if len(taken.plain) > 1:  # The first cannot run on to the end of a head start.
-                taken.plan_after(loops.HeadStart.longest(self._ahead))
+            if len(taken.plain) == 1:  # It cannot run on to the end of a head start.
+                taken.first = dict(self._ahead)
+            else:
+                taken.plan_after(loops.HeadStart.longest(list(self._ahead.values())))
 
     def _only_fails_together(self, error: MeasurementError, turn: list[str]) -> bool:
         """Whether `error` happened only because all sides were loaded at once.
@@ -244,7 +245,7 @@ class Trial:
                     taken.notes.append(f"the verdict stops early, after a crash in {error.reason}")
                     raise _Exhausted from None
             raise
-        self._ahead.append(ahead)
+        self._ahead[name] = ahead
         return times
 
 

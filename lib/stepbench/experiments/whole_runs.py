@@ -45,7 +45,7 @@ Meanwhile = Callable[[Running, CaseFields], None]
 
 
 def within_its_steps(attempt: Callable[[int | None], Result]) -> Result:
-    """Call `attempt` with no limit on the steps. If its script ends, call it with their number."""
+    """Call `attempt` with no limit on the steps. If its loop ends, call it with their number."""
     try:
         return attempt(None)
     except MeasurementError as error:

@@ -9,7 +9,7 @@ from functools import wraps
 from statistics import median
 from typing import Any
 
-from stepbench.errors import Skipping
+from stepbench.errors import Ended, Skipping
 from stepbench.jobs import disturbance, gathering
 from stepbench.jobs.built import Built, check_took_effect, continued, numbers_in, survey
 from stepbench.processes.packing import unpack
@@ -53,7 +53,22 @@ def observe(
     shortening: Shortening | None = None,
 ) -> tuple[CaseFields, Built]:
     """Measure a case in at most `limit` steps. Return its fields, and its step for further use."""
-    load, built, seen = os.getloadavg()[0], continued(payload), list[Any]()
+    load, built = os.getloadavg()[0], continued(payload)
+    try:
+        fields = _observe(built, seconds, limit, shortening)
+    except (StopIteration, RuntimeError) as error:  # A generator turns the one into the other.
+        ran_out = isinstance(error, StopIteration) or isinstance(error.__cause__, StopIteration)
+        if ran_out and built.clock.finished >= Ended.MIN_STEPS:
+            raise Ended("the step's data", built.clock.finished) from None
+        raise
+    fields["load"] = round(load, 2)
+    return fields, built
+
+
+def _observe(
+    built: Built, seconds: float, limit: int | None, shortening: Shortening | None
+) -> CaseFields:
+    seen = list[Any]()
     clock, step, uniform = built.clock, built.step, is_uniform(built.step)
     if shortening and isinstance(step, Loop):
         step.follow(clock, *shortening)
@@ -105,12 +120,11 @@ def observe(
         "items": items,
         "sensors": readings,
         "counters": counted,
-        "load": round(load, 2),
         "disturbance": max([lost, *(c["others_busy"] or 0 for c in (readings or {}).values())]),
     }
     if script := getattr(built.step, "script", None):
         fields["script"] = script()
-    return fields, built
+    return fields
 
 
 def run(

@@ -35,10 +35,10 @@ class _Side(NamedTuple):
 _waiting: list[_Side] = []  # the case, between the two calls
 
 
-def run_case(payload: bytes, seconds: float) -> CaseFields:
+def run_case(payload: bytes, seconds: float, limit: int | None = None) -> CaseFields:
     """Measure a case and keep its step. The flags are set back for the twin's build."""
     defaults = flags.read()
-    fields, built = case.observe(payload, seconds)
+    fields, built = case.observe(payload, seconds, limit)
     period = 1 if fields["flops_vary"] is False else fields["period"]
     _waiting.append(_Side(built, fmean(fields["samples"]), period, flags.read()))
     flags.apply(defaults)

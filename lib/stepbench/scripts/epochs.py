@@ -230,6 +230,12 @@ class Epochs:
             self.current.skip(round(count * self._pace.rate))
             self.skipped_steps = max(count, self.skipped_steps)
 
+    def was_cut_short(self, loader: Pass) -> bool:
+        """Whether skipping has left this pass over a DataLoader, which would have gone on."""
+        if self.current and self.current.length == loader.length:
+            return bool(self.current.skipped and not self._cap)
+        return bool(loader.skipped)
+
     def epochs_in(self, level: int) -> float | None:
         """Return the epochs in one pass of the loop at this level, if that is known."""
         turns = self._turns_in(range(level, self.level))

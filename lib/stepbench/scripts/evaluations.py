@@ -37,6 +37,7 @@ class Evaluations:
         self.now, self.wait = now, wait
         self._moments: list[float] = []
         self._saves: list[tuple[float, float]] = []
+        self._waits: list[tuple[float, float]] = []  # those that only skipping has caused
         self._drawings: dict[Pass, _Drawing] = {}
         self._depth = self._skipped = 0
         self._skipped_s = self._error_s = 0.0
@@ -57,6 +58,14 @@ class Evaluations:
             self._depth -= 1
             if not self._depth:
                 self._saves.append((began, self.now()))
+
+    @contextmanager
+    def left_out(self) -> Iterator[None]:
+        """The block waits for something that a run without skipping would not."""
+        self.wait()
+        began = self.now()
+        yield
+        self._waits.append((began, self.now()))
 
     def draw(self, this: Pass, workers: int, lead: int, seconds: float, stretch: int) -> bool:
         """Note that a batch is asked for. After a sample of `seconds`, skip the rest and say so.
@@ -101,11 +110,11 @@ class Evaluations:
             if drawing.from_start and this.spent:
                 moments += [drawing.began, drawing.latest]
         first, last = min(moments, default=0.0), max(moments, default=0.0)
-        saving = sum(end - start for start, end in self._saves)
-        evaluating = last - first - sum(b - a for a, b in self._saves if first <= a < last)
+        saving, apart = sum(b - a for a, b in self._saves), self._saves + self._waits
+        evaluating = last - first - sum(b - a for a, b in apart if first <= a < last)
         window.evaluation_s += evaluating + self._skipped_s
         window.saving_s += saving
-        window.other_s -= evaluating + saving
+        window.other_s -= evaluating + sum(b - a for a, b in apart)
         window.error_s = math.hypot(window.error_s, self._error_s)
         window.skipped_batches += self._skipped
         if self._cut:
@@ -113,4 +122,4 @@ class Evaluations:
             end = min(
                 (e.began for e in self._drawings.values() if e.began > at), default=self.now()
             )
-            window.after_s = end - at - sum(b - a for a, b in self._saves if at <= a < end)
+            window.after_s = end - at - sum(b - a for a, b in apart if at <= a < end)

@@ -10,6 +10,7 @@ runs between two graphs, its frame is skipped and its bookkeeping runs with comp
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from threading import get_ident
 from types import FrameType
@@ -22,7 +23,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
 from stepbench.processes import importing
 from stepbench.scripts import passes
@@ -227,7 +228,7 @@ def _wrap_optimizers() -> None:
 
 def _wrap_loaders() -> None:
     next_index: Function = _BaseDataLoaderIter._next_index
-    reset: Function = _BaseDataLoaderIter._reset
+    reset: Function = _MultiProcessingDataLoaderIter._reset
     next_batch: Function = _BaseDataLoaderIter.__next__
 
     def noting_size(self: Any) -> Any:
@@ -239,9 +240,12 @@ def _wrap_loaders() -> None:
         return indices
 
     def start_again(self: Any, *args: Any, **options: Any) -> None:
-        for name in ("batch_sizes", "this_pass"):  # Persistent workers keep their iterator.
-            vars(self).pop(name, None)
-        reset(self, *args, **options)
+        """Persistent workers keep their iterator, and finish the last pass's orders here."""
+        vars(self).pop("batch_sizes", None)
+        last, course = vars(self).pop("this_pass", None), state.course
+        alert = course and last and course.epochs.was_cut_short(last) and course.alert
+        with alert.left_out() if alert else nullcontext():
+            reset(self, *args, **options)
 
     def counting(self: Any) -> Any:
         if state.course is None or state.thread != get_ident():
@@ -263,7 +267,8 @@ def _wrap_loaders() -> None:
 
     _replace(DataLoader, __iter__=_wrap(EPOCH, DataLoader.__iter__, 0, True))
     fetch = _wrap(DATA, _skipped(counting), 0, True)
-    _replace(_BaseDataLoaderIter, __next__=fetch, _next_index=noting_size, _reset=start_again)
+    _replace(_BaseDataLoaderIter, __next__=fetch, _next_index=noting_size)
+    _replace(_MultiProcessingDataLoaderIter, _reset=start_again)
 
 
 def as_saving(save: Function) -> Function:

@@ -21,14 +21,15 @@ from stepbench.timing.loops import MIN_TURNS, HeadStart
 MAX_GROWTH = 0.02  # for each batch that is drawn; steps are too quick by this share
 MIN_STRETCH = 4  # steps between two looks, so that the host can run ahead of a device
 MIN_DRAWS = 32  # With few workers, a backlog's first batch takes a while to show.
+MIN_QUEUES = 8
 MAX_S = 120.0
 
 
 class _Seen:
     """One loader's unfinished batches, at each draw of its latest turn."""
 
-    def __init__(self, workers: int) -> None:
-        self.workers, self.draws = workers, 0
+    def __init__(self, workers: int, queue: int) -> None:
+        self.workers, self.queue, self.draws = workers, queue, 0
         self.unfinished: deque[int] = deque(maxlen=max(workers, MIN_STRETCH))
 
     @property
@@ -38,7 +39,16 @@ class _Seen:
     @property
     def keeps_up(self) -> bool:
         """Whether the batches come in half the time that the loop allows them."""
-        return 2 * max(self.unfinished) < min(self.draws - 1, self.workers)
+        most = max(self.unfinished)
+        return (
+            2 * most < self.workers and 4 * most < self.draws - 1
+        )  # A few may be quick by chance.
+
+    @property
+    def least_draws(self) -> int:
+        """A queue that is neither full nor empty may be emptying, behind noise in the loading."""
+        between = self.workers < max(self.unfinished) < self.queue
+        return max(MIN_DRAWS, MIN_TURNS * self.workers, MIN_QUEUES * self.queue * between)
 
 
 class Backlog:
@@ -53,11 +63,12 @@ class Backlog:
         key, workers = id(loader), loader._num_workers
         if not loader._num_yielded:
             self._fresh.add(key)
-        ending = loader._send_idx - loader._rcvd_idx < workers * loader._prefetch_factor
+        queue = workers * loader._prefetch_factor
+        ending = loader._send_idx - loader._rcvd_idx < queue
         if not (ending or key in self._fresh):
             with suppress(NotImplementedError):  # macOS cannot tell a queue's length.
                 unfinished = loader._tasks_outstanding - loader._data_queue.qsize()
-                seen = self._seen.get(key) or self._seen.setdefault(key, _Seen(workers))
+                seen = self._seen.get(key) or self._seen.setdefault(key, _Seen(workers, queue))
                 seen.unfinished.append(unfinished)
                 seen.draws += 1
         self.series.append(sum(seen.backlog for seen in self._seen.values()))
@@ -82,7 +93,10 @@ class Backlog:
     def _settled(self) -> bool:
         if all(seen.keeps_up for seen in self._seen.values()):
             return True
-        return len(self.series) >= max(MIN_DRAWS, MIN_TURNS * self.workers) and not self.grows
+        return (
+            len(self.series) >= max(seen.least_draws for seen in self._seen.values())
+            and not self.grows
+        )
 
     def run_on(self, clock: Clock, step: Step, limit: int | None = None) -> int:
         """Run at most `limit` steps, until the backlog is steady. Return how many they were."""
