@@ -41,12 +41,16 @@ class Kernel:
 @Kernel
 def kernel(): return 1
 
+class Connection:
+    def __init__(self): self.n = 1
+    def __getstate__(self): raise TypeError("it cannot be pickled")
+
 def helper(): return 1
 def default(n=1): return n
 def shared(config=(NESTED := {"a": [1]})): return config["a"][0]
 
 N, _PRIVATE, NOTHING, KIND, TOKEN = 1, 1, None, Kind.A, "none"
-options, arguments = Options(), argparse.Namespace(n=1)
+options, arguments, connection = Options(), argparse.Namespace(n=1), Connection()
 array, tensor = np.array([1]), torch.ones(1)
 locked, log = {"n": 1, "lock": threading.Lock()}, logging.getLogger("mine")
 torch.manual_seed(0)
@@ -120,13 +124,15 @@ def test_what_belongs_to_a_process_and_compiled_code_stay_the_workers_own(work):
     work.kernel()
     own = "kernel(), locked['n'], stdout.write(''), environ is __import__('os').environ, log.name"
     assert in_worker(work.read, expression=own) == (1, 1, 0, True, "mine")
+    assert in_worker(work.read, expression="connection.n") == 1
 
 
 def test_a_change_that_cannot_be_sent_is_refused_by_name_if_it_is_used(work):
     work.locked["n"], work.settings.lock = 2, threading.Lock()
-    work.settings.helper = functools.wraps(work.helper)(lambda: 2)
+    work.settings.helper, work.connection.n = functools.wraps(work.helper)(lambda: 2), 2
     assert in_worker(work.read, expression="N") == 1
-    for name, use in (("locked", "['n']"), ("lock", ".acquire()"), ("helper", "()")):
+    uses = {"locked": "['n']", "lock": ".acquire()", "helper": "()", "connection": ".n"}
+    for name, use in uses.items():
         with pytest.raises(sb.MeasurementError, match=rf"\.{name} is not what a fresh import"):
             in_worker(work.read, expression=f"settings.{name}{use}")
 
@@ -142,11 +148,11 @@ def test_an_edited_file_gives_new_code_but_no_value_that_the_caller_lacks(work, 
     assert in_worker(work.read, expression="settings.N") == 2
 
 
-def test_a_package_that_pip_has_put_beside_the_users_is_imported_afresh(work, tmp_path):
+def test_a_package_that_pip_has_put_beside_the_users_keeps_its_own_state(work, tmp_path):
     (record := tmp_path / "it-1.dist-info" / "RECORD").parent.mkdir()
     record.write_text(f"{work.settings.__name__}.py,sha256=0,1")
-    work.settings.N = 2
-    assert in_worker(work.read, expression="settings.N") == 1
+    work.settings._PRIVATE = 2
+    assert in_worker(work.read, expression="settings._PRIVATE") == 1
 
 
 def test_values_in_a_circle_of_sets_are_sent(work):

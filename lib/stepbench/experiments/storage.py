@@ -11,7 +11,7 @@ from stepbench import __version__, host, places, progress
 from stepbench.errors import MeasurementError, StepbenchError
 from stepbench.experiments.fingerprint import Fingerprint, package_digest, stamps
 from stepbench.experiments.surroundings import Surroundings
-from stepbench.processes import machine, sharing
+from stepbench.processes import machine, module_values, patches, sharing
 from stepbench.results import history, record, store
 
 
@@ -105,9 +105,13 @@ def is_since(stored: record.Record, moment: str | None) -> bool:
     return moment is not None and stored.get("measured_at", "") >= moment
 
 
+def _patched() -> Fingerprint:
+    return Fingerprint(sorted(patches.found(module_values.LENDERS).items()))
+
+
 def key_of(prints: Sequence[Fingerprint]) -> str:
-    """Return a digest of these inputs, stepbench's code and the machine."""
-    digests = [each.digest for each in prints]
+    """Return a digest of these inputs, stepbench's code, the patches of torch and the machine."""
+    digests = [each.digest for each in (*prints, _patched())]
     return record.digest([digests, stamps(prints), package_digest(), machine.describe()])
 
 
@@ -130,7 +134,7 @@ def _mentions(prints: Iterable[Fingerprint]) -> set[str]:
 
 def _reads_unseen(request: Request) -> bool:
     """Whether its result may depend on something that is not in its key."""
-    return any(each.unknown for each in request.prints)
+    return any(each.unknown for each in (*request.prints, _patched()))
 
 
 def _still_valid(old: record.Record, file: str, request: Request) -> bool:

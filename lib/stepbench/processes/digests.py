@@ -102,6 +102,8 @@ class Digest:
                 recipe = reducer(value) if reducer else value.__reduce_ex__(4)
             except Exception:  # Any class may refuse in its own way.
                 self.unknown.add(type(value).__qualname__)
+                with suppress(AttributeError):
+                    yield object.__getattribute__(value, "__dict__")
                 return
             for part in [recipe] if isinstance(recipe, str) else recipe:
                 yield list(part) if isinstance(part, Iterator) else part

@@ -1,6 +1,7 @@
 """Giving a worker the values that the caller's modules hold, where a fresh import has others.
 
-This covers the user's modules that a workload may import, and the tables of our own workloads.
+This covers the user's modules that a workload may import, the tables of our own workloads, and
+the `patches` of installed packages.
 """
 
 import os
@@ -8,23 +9,25 @@ import pickle
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
-from functools import cache
-from pathlib import Path
+from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from stepbench import inputs, masking
+from stepbench import masking
 from stepbench.errors import InputError
-from stepbench.processes import importing
+from stepbench.processes import importing, patches
 from stepbench.processes.digests import Definition, Digest
+from stepbench.processes.patches import Place
 
 OURS = "stepbench.workloads."
-IMPORTS = re.compile(rb"^.*import.*$", re.MULTILINE)
+LENDERS = "torch", "numpy", "torchvision", "timm", "transformers"  # what our workloads are made of
+NOT_INSTALLED = {"__main__", "stepbench", *sys.stdlib_module_names}
+IMPORTS = re.compile(r"^.*import.*$", re.MULTILINE)
 # The objects of these packages belong to one process, and the worker keeps its own.
 OF_A_PROCESS = {
     "asyncio",
@@ -44,9 +47,7 @@ UNSENDABLE = (
 )
 EDITED = "{} is not what its file now says; reload the module, as with importlib.reload"
 
-Place = tuple[str, ...]  # a module's name, and the attributes that lead from it to a value
-
-_first_seen: dict[str, tuple[object, bytes]] = {}  # each module's spec and source
+_first_seen: dict[str, tuple[object, str]] = {}  # each module's spec and source
 
 
 class Group(NamedTuple):
@@ -57,6 +58,11 @@ class Group(NamedTuple):
     refusal: str
     whole: bool  # whether the pickle holds all that they are
     lazy: bool  # whether their module's own functions set them
+
+
+class Values(NamedTuple):
+    groups: Sequence[Group] = ()
+    earlier: Sequence[str] = ()  # the installed modules to import before any is patched
 
 
 class _Value(Digest):
@@ -130,13 +136,6 @@ def _wraps(value: Any, name: str, depth: int = 3) -> bool:
     return any(_wraps(each, name, depth - 1) for each in inner)
 
 
-def _source(module: ModuleType) -> bytes:
-    try:
-        return Path(str(module.__file__)).read_bytes()
-    except OSError:
-        return b""
-
-
 def _inside(owner: Any, place: Place) -> Iterator[tuple[Place, Any]]:
     """Yield the values of a module or a class, with those of the classes and functions in it."""
     for name, value in list(vars(owner).items()):
@@ -160,51 +159,40 @@ def values_of(module: ModuleType) -> dict[Place, Any]:
     return dict(found)
 
 
-@cache
-def _installed_in(folder: Path) -> set[str]:
-    """Return the packages that pip has put into a folder, as it does with --target."""
-    lines = (record.read_text().splitlines() for record in folder.glob("*.dist-info/RECORD"))
-    return {re.split(r"[/.,]", line)[0] for some in lines for line in some}
+def _reachable(payload: bytes) -> tuple[dict[ModuleType, str], set[str]]:
+    """Return the modules whose values travel, with their source, and the packages that they name.
 
-
-@cache
-def _is_own(name: str, file: str) -> bool:
-    if not inputs.is_users(file):
-        return False
-    folders = Path(file).parents[name.count(".") + (Path(file).stem == "__init__") :]
-    return not folders or name.partition(".")[0] not in _installed_in(folders[0])
-
-
-def _reachable(payload: bytes) -> dict[ModuleType, bytes]:
-    """Return our workloads, and the user's packages that the payload names or that those import."""
+    Those are our workloads, and the user's packages that the payload names or that those import.
+    """
     loaded = {n: m for n, m in list(sys.modules.items()) if type(m) is ModuleType}
     files = {m: vars(m).get("__file__") for n, m in loaded.items() if n == m.__name__ != "__main__"}
-    left = {m for m, file in files.items() if isinstance(file, str) and _is_own(m.__name__, file)}
-    found, texts = {m: b"" for m in files if m.__name__.startswith(OURS)}, [payload]
+    left = {m: f for m, f in files.items() if isinstance(f, str) and patches.is_own(m.__name__, f)}
+    found, texts = {m: "" for m in files if m.__name__.startswith(OURS)}, [payload]
+    others, packages = {name for name in loaded if "." not in name} - NOT_INSTALLED, set(LENDERS)
     while texts:
         text = texts.pop()
+        packages |= {name for name in others if name.encode() in text}
         for module in [m for m in left if m.__name__.partition(".")[0].encode() in text]:
-            left.remove(module)
-            found[module] = _source(module)
-            texts.append(b" ".join(IMPORTS.findall(found[module])))
-    return found
+            found[module] = patches.text_of(left.pop(module))
+            texts.append(" ".join(IMPORTS.findall(found[module])).encode())
+    return found, packages
 
 
-def _is_edited(module: ModuleType, source: bytes) -> bool:
+def _is_edited(module: ModuleType, source: str) -> bool:
     """Reloading a module gives it a new spec."""
-    spec, first = _first_seen.get(module.__name__, (None, b""))
+    spec, first = _first_seen.get(module.__name__, (None, ""))
     if spec is not module.__spec__ or spec is None:
         _first_seen[module.__name__] = module.__spec__, (first := source)
     return first != source
 
 
-def gather(payload: bytes, dumps: Callable[[Any], bytes]) -> list[Group]:
+def gather(payload: bytes, dumps: Callable[[Any], bytes]) -> Values:
     """In the caller, pickle the values that the workload in `payload` may use."""
-    sources = _reachable(payload)
+    sources, packages = _reachable(payload)
     edited = {module.__name__ for module, text in sources.items() if _is_edited(module, text)}
     values = {place: value for module in sources for place, value in values_of(module).items()}
-    text = b"\n".join(sources.values()).decode(errors="replace")
-    lazy = set(re.findall(r"\w+", " ".join(re.findall(r"(?m)^\s*global (.*)", text))))
+    values |= (patched := patches.found(packages))
+    lazy = patches.globals_in("\n".join(sources.values()))
     groups: list[tuple[dict[int, Any], dict[Place, _Value]]] = []
     for place, value in values.items():
         if not isinstance(value, Definition) and _wraps(value, place[-1]):
@@ -222,7 +210,7 @@ def gather(payload: bytes, dumps: Callable[[Any], bytes]) -> list[Group]:
         digests = {place: each.digests() for place, each in members.items()}
         whole, is_lazy = all(it.whole for it in members.values()), {p[-1] for p in members} <= lazy
         found.append(Group(digests, pickled, EDITED if stale else UNSENDABLE, whole, is_lazy))
-    return found
+    return Values(found, patches.passed_by(patched, packages))
 
 
 class _Refused:
@@ -246,8 +234,9 @@ def _put(place: Place, value: Any) -> None:
         setattr(owner, place[-1], value)
 
 
-def adopt(groups: list[Group]) -> None:
+def adopt(values: Values) -> None:
     """In a worker, give each module the caller's values as soon as it has been imported."""
+    groups = values.groups
     done, replaced = set[str](), dict[int, dict[Place, Any]]()
 
     def change(module: ModuleType) -> None:
@@ -262,6 +251,9 @@ def adopt(groups: list[Group]) -> None:
                 if place[0] in done:
                     _put(place, value)
 
+    for name in values.earlier:
+        with suppress(ImportError):  # A package may have made it without a file of that name.
+            import_module(name)
     for name in dict.fromkeys(place[0] for group in groups for place in group.digests):
         importing.after(name, change)
 

@@ -164,7 +164,8 @@ def pack(
         cloudpickle.register_pickle_by_value(module)
     try:
         work, start = dumps((function, params)), getattr(function, "worker_start", None)
-        payload = Payload(pickle.dumps((work, [] if start else module_values.gather(work, dumps))))
+        values = module_values.Values() if start else module_values.gather(work, dumps)
+        payload = Payload(pickle.dumps((work, values)))
         payload.start = start
         payload.first_run = getattr(function, "first_run", None)
         payload.tensors = files
