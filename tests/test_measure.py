@@ -282,3 +282,14 @@ def test_the_tightest_cgroup_quota_counts(tmp_path):
     (tmp_path / "cpu/cpu.cfs_quota_us").write_text("150000\n")
     (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
     assert host.cpu_quota(tmp_path, "3:cpu:/\n") == 1.5
+
+
+def test_a_result_without_flops_names_the_operator_that_has_no_formula():
+    def build():
+        @torch.library.custom_op("mine::square", mutates_args=())
+        def square(a: torch.Tensor) -> torch.Tensor:
+            return a @ a
+
+        return lambda: square(torch.ones(8, 8))
+
+    assert "unknown, as no formula gives the FLOPs of mine::square" in str(sb.measure(build, 0.01))

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -48,6 +49,11 @@ class Layer:
 
 class Norm:
     n = 1
+"""
+DOUBLING = """
+import functools, torch
+plain = torch.nn.Identity.forward
+torch.nn.Identity.forward = functools.wraps(plain)(lambda self, x: 2 * plain(self, x))
 """
 numbers = itertools.count()
 
@@ -101,8 +107,49 @@ def test_a_patch_of_torch_may_call_what_it_replaces(monkeypatch):
     assert in_worker(read, torch) == (2, 3)
 
 
+def test_patches_of_every_kind_give_the_callers_results(monkeypatch):
+    class Scale:
+        def __call__(self, x, inplace):
+            return 7 * x
+
+    nn, sigmoid = torch.nn, torch.nn.Sigmoid.forward
+    for owner, name, patch in (
+        (nn, "BatchNorm1d", nn.Identity),
+        (nn.Dropout, "forward", nn.Identity.forward),
+        (nn.Tanh, "forward", torch.no_grad()(lambda _, x: 5 * x)),
+        (nn.Sigmoid, "forward", functools.wraps(sigmoid)(lambda it, x: 2 * sigmoid(it, x - 3))),
+        (functional, "softplus", functools.partial(torch.add, other=1)),
+        (functional, "elu", functools.partial(torch.add, other=2)),
+        (functional, "mish", Scale()),
+    ):
+        monkeypatch.setattr(owner, name, patch)
+    layers = "nn.BatchNorm1d(1), nn.Dropout(1), nn.Tanh(), nn.Sigmoid(), nn.Mish()"
+    read = f"[f(tensor(3.0)).item() for f in ({layers}, nn.functional.softplus, nn.functional.elu)]"
+    assert in_worker(read, torch) == eval(read, vars(torch)) == [3, 3, 15, 1, 21, 4, 5]
+
+
+def test_a_patch_made_on_import_is_made_once_and_refused_once_undone(tmp_path, monkeypatch):
+    (tmp_path / "doubling.py").write_text(DOUBLING)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.nn.Identity, "forward", torch.nn.Identity.forward)
+    mine = importlib.import_module("doubling")
+    assert in_worker("torch.nn.Identity()(1)", mine) == 2
+    torch.nn.Identity.forward = mine.plain
+    with pytest.raises(sb.MeasurementError, match=r"Identity\.forward is patched when your mod"):
+        in_worker("torch.nn.Identity()(1)", mine)
+    del sys.modules["doubling"]
+
+
+@pytest.mark.slow
+def test_a_comparison_names_the_patch_that_both_sides_got(monkeypatch):
+    monkeypatch.setattr(torch.nn.Identity, "forward", lambda _, x: 2 * x)
+    found = sb.compare(lambda: lambda: torch.ones(1), lambda: lambda: torch.ones(1), 0.01, steps=20)
+    assert "calling process's torch.nn.modules.linear.Identity.forward patched" in str(found)
+
+
 def test_a_patch_that_cannot_be_sent_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(functional, "relu", functools.wraps(functional.relu)(lambda x, inplace: x))
+    lock = threading.Lock()
+    monkeypatch.setattr(functional, "relu", lambda x, inplace: lock and x)
     assert in_worker("nn.Tanh()(zeros(1)).item()", torch) == 0
     with pytest.raises(sb.MeasurementError, match=r"torch\.nn\.functional\.relu is not what"):
         in_worker("nn.ReLU()(ones(1))", torch)

@@ -16,7 +16,7 @@ from stepbench.checking.recording import NORMS, Recorder, densified, dtype_of, s
 from stepbench.checking.traces import Plan, Returned, Trace
 from stepbench.jobs import gathering
 from stepbench.jobs.built import build_step, check_took_effect, survey
-from stepbench.processes import child
+from stepbench.processes import child, module_values
 from stepbench.processes.packing import unpack
 from stepbench.schema import Side, Survey
 from stepbench.timing import devices, lockstep, memory
@@ -199,7 +199,7 @@ def run(payload: bytes, plan: Plan, counted: bool = True) -> tuple[Trace, Side |
         "build_s": built.seconds,
         "first_step_s": steps.times[0],
         "step_s": min(steps.times),
-        "inherited": child.inherited,
+        "inherited": child.inherited | dict.fromkeys(module_values.patched, "patched"),
         "needs": needs,
         "room": room,
     }

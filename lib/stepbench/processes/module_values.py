@@ -46,8 +46,13 @@ UNSENDABLE = (
     "set it in the module's file, or inside the function that builds the step"
 )
 EDITED = "{} is not what its file now says; reload the module, as with importlib.reload"
+UNDONE = (
+    "{} is patched when your modules are imported, but not in the calling process; "
+    "make the patch in a function, and call that where it is wanted"
+)
 
 _first_seen: dict[str, tuple[object, str]] = {}  # each module's spec and source
+patched: list[str] = []  # in a worker, the patches that it was given
 
 
 class Group(NamedTuple):
@@ -63,6 +68,8 @@ class Group(NamedTuple):
 class Values(NamedTuple):
     groups: Sequence[Group] = ()
     earlier: Sequence[str] = ()  # the installed modules to import before any is patched
+    patched: Sequence[Place] = ()
+    patchable: Sequence[str] = ()  # the packages that the user's modules may patch when imported
 
 
 class _Value(Digest):
@@ -191,7 +198,7 @@ def gather(payload: bytes, dumps: Callable[[Any], bytes]) -> Values:
     sources, packages = _reachable(payload)
     edited = {module.__name__ for module, text in sources.items() if _is_edited(module, text)}
     values = {place: value for module in sources for place, value in values_of(module).items()}
-    values |= (patched := patches.found(packages))
+    values |= (changed := patches.found(packages))
     lazy = patches.globals_in("\n".join(sources.values()))
     groups: list[tuple[dict[int, Any], dict[Place, _Value]]] = []
     for place, value in values.items():
@@ -210,7 +217,8 @@ def gather(payload: bytes, dumps: Callable[[Any], bytes]) -> Values:
         digests = {place: each.digests() for place, each in members.items()}
         whole, is_lazy = all(it.whole for it in members.values()), {p[-1] for p in members} <= lazy
         found.append(Group(digests, pickled, EDITED if stale else UNSENDABLE, whole, is_lazy))
-    return Values(found, patches.passed_by(patched, packages))
+    patchable = sorted(packages) if any(sources.values()) else []
+    return Values(found, patches.passed_by(changed, packages), list(changed), patchable)
 
 
 class _Refused:
@@ -251,11 +259,19 @@ def adopt(values: Values) -> None:
                 if place[0] in done:
                     _put(place, value)
 
+    patched.extend(".".join(place) for place in values.patched)
     for name in values.earlier:
         with suppress(ImportError):  # A package may have made it without a file of that name.
             import_module(name)
     for name in dict.fromkeys(place[0] for group in groups for place in group.digests):
         importing.after(name, change)
+
+
+def refuse_undone(values: Values) -> None:
+    """In a worker, refuse the patches that an import has made and that the caller has undone."""
+    for place, code in patches.found(values.patchable).items():
+        if place not in values.patched and patches.is_users_code(code):
+            _put(place, _Refused(UNDONE.format(".".join(place))))
 
 
 def _unpickled(group: Group) -> dict[Place, Any]:

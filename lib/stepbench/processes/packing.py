@@ -16,14 +16,14 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.machinery import PathFinder
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any, NamedTuple, Protocol, TypedDict
 
 import cloudpickle
 
 from stepbench import host, masking
 from stepbench.errors import InputError, MeasurementError
-from stepbench.processes import module_values, temporary
+from stepbench.processes import module_values, patches, temporary
 
 LARGE_BYTES = 2**16
 SCRATCH = "STEPBENCH_SCRATCH"  # names a confined worker's own folder, which ends with it
@@ -122,6 +122,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # torch.backends.cudnn and its like are of subclasses of module, which cloudpickle refuses.
         if isinstance(value, ModuleType) and type(value) is not ModuleType:
             return import_module, (value.__name__,)
+        if type(value) is FunctionType and patches.bears_another_name(value):
+            return self._dynamic_function_reduce(value)
         if type(value) is CodeType:  # cloudpickle drops the file name, which tracebacks need.
             with suppress(ValueError):
                 return marshal.loads, (marshal.dumps(value),)
@@ -186,7 +188,10 @@ def unpack(payload: bytes) -> tuple[Callable[..., Any], dict[str, Any]]:
     work, values = pickle.loads(payload)
     if SCRATCH not in os.environ:  # A script starts afresh.
         module_values.adopt(values)
+    imported = len(sys.modules)
     function, params = pickle.loads(work)
+    if len(sys.modules) > imported:
+        module_values.refuse_undone(values)
     del work
     host.release_freed_memory()  # Unpickling copies each tensor, which would count as its memory.
     masking.remember(params, getattr(function, "keywords", None))

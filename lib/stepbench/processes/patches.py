@@ -5,31 +5,36 @@ worker must not get those, so each value is held against what the module's sourc
 """
 
 import ast
+import operator
 import re
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, partial, partialmethod
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepbench import inputs
 
 Place = tuple[str, ...]  # a module's name, and the attributes that lead from it to a value
 
-PLAIN = {bool, int, float, str, type(None)}
-CODE = FunctionType, BuiltinFunctionType, type, partial
+PLAIN = {bool, int, float, str, tuple, type(None)}
+CODE = FunctionType, BuiltinFunctionType, type, partial, partialmethod
+WRAPPERS = {partial: "func", partialmethod: "func", property: "fget"}
+WRAPPERS |= dict.fromkeys((staticmethod, classmethod), "__func__")
 DEFINITION = re.compile(r"(?m)^(?:def|class) (\w+)(.*(?:\n(?:[ \t#)].*)?$)*)")
 ASSIGNMENT = re.compile(r"(?m)^ *(\w+)(?::[^=\n]+)? = (.*)")
 SETTER = re.compile(r"(set|enable|disable)_")
 
+_searched: dict[str, tuple[list[Any], dict[Place, Any]]] = {}  # a package's values and patches
 
-def _literals(texts: list[str]) -> list[Any]:
+
+def _literals(texts: list[str]) -> list[str]:
     found = []
     for text in texts:
         with suppress(ValueError, TypeError, SyntaxError):
-            found.append(ast.literal_eval(text))
+            found.append(repr(ast.literal_eval(text)))
     return found
 
 
@@ -48,13 +53,32 @@ def text_of(file: str) -> str:
 
 @cache
 def _defined(file: str) -> set[str]:
-    """Return a module's functions and classes, unless it gives their names other values too."""
-    text = "\n" + text_of(file)
-    return set(re.findall(r"\n(?:def|class) (\w+)", text)) - set(re.findall(r"\n(\w+) = ", text))
+    """Return the names of the functions and classes at the top level of a module."""
+    return set(re.findall(r"\n(?:def|class) (\w+)", "\n" + text_of(file)))
 
 
 @cache
-def _defaults(file: str) -> dict[str, list[Any]]:
+def _is_own_name(file: str, name: str, elsewhere: bool) -> bool:
+    """Whether a module gives this name to its namesake, which may be defined `elsewhere`."""
+    text, name = text_of(file), re.escape(name)
+    if re.search(rf"\n{name} = \w+\(\s*[\w.]+\.{name}\b", text):  # such as a compiled function
+        return True
+    return elsewhere and not re.search(
+        rf"{name}(?:(?<!\w{name})(?:[:,].*)? = |(?<=as {name})\b)", text
+    )
+
+
+@cache
+def _is_method(file: str, owner: str, name: str) -> bool:
+    """Whether the source defines this method, and nowhere gives its name another value."""
+    text = text_of(file)
+    start = re.search(rf"\nclass {re.escape(owner)}\b", text)
+    definition = start and DEFINITION.match(text, start.start() + 1)
+    return bool(definition and f"\n    def {name}(" in definition[2]) and f"{name} = " not in text
+
+
+@cache
+def _defaults(file: str) -> dict[str, list[str]]:
     """Return what a fresh import may give each of a module's settings.
 
     A setting has a setter, or is a public constant that none of the module's code changes.
@@ -95,59 +119,112 @@ def _is_users(module: str) -> bool:
     return module == "__main__" or (type(file) is str and is_own(module, file))
 
 
-def _written_by_user(code: Any) -> bool:
-    """A decorator may have given it the name of what it replaces, but not that one's globals."""
+def is_users_code(value: Any, depth: int = 8) -> bool:
+    """Whether the user wrote this or what it wraps, whatever a decorator has named it."""
+    if (kind := type(value)) is FunctionType:
+        home, inner = value.__globals__.get("__name__", ""), vars(value).get("__wrapped__")
+    elif kind in WRAPPERS:
+        home, inner = "", getattr(value, WRAPPERS[kind])
+    else:
+        home, inner = (value if issubclass(kind, type) else kind).__module__, None
+    return _is_users(str(home)) or bool(
+        inner is not None and depth and is_users_code(inner, depth - 1)
+    )
+
+
+def bears_another_name(function: FunctionType) -> bool:
+    """Whether a pickle would name an installed function for this one, as after functools.wraps."""
+    return is_users_code(function) and not _is_users(str(function.__module__))
+
+
+class _Module(NamedTuple):
+    name: str
+    values: dict[str, Any]
+    file: str
+
+
+def _is_another(code: Any, place: Place, file: str, defined: set[str]) -> bool:
+    """Whether this function or class is not the one that the source gives its name to."""
+    name, wanted, title = place[-1], ".".join(place[1:]), getattr(code, "__qualname__", "")
     if type(code) is FunctionType:
-        return _is_users(code.__globals__.get("__name__", ""))
-    if type(code) in (staticmethod, classmethod):
-        return _written_by_user(code.__func__)
-    return type(code) in (partial, partialmethod) and _written_by_user(code.func)
+        if "get_compiler_config" in vars(code):  # torch.compile keeps a function's names.
+            return "compile(" not in text_of(file)
+        if code.__code__.co_filename == file and code.__code__.co_qualname == wanted:
+            return False
+    if "<" in title or "._" in place[0]:  # A factory returns closures, and internals are generated.
+        return False
+    if len(place) == 3:
+        return title != wanted and _is_method(file, *place[1:])
+    if title.rpartition(".")[2] != name:
+        return _is_own_name(file, name, name in defined)
+    is_foreign = not str(code.__module__).startswith(place[0].partition(".")[0])
+    return is_foreign and name in _defined(file) and _is_own_name(file, name, True)
 
 
-def _is_another(name: str, code: Any, package: str, file: str) -> bool:
-    """Whether this is the user's, or stands where the source defines something that it is not."""
-    home, label = str(getattr(code, "__module__", "")), getattr(code, "__qualname__", "")
-    if _is_users(home):
-        return True
-    if "<" in label or (label.rpartition(".")[2] == name and home.startswith(package)):
-        return False  # A decorator may return any closure, or give a function another's name.
-    is_renamed = type(code) is FunctionType and code.__code__.co_filename == file
-    return not (is_renamed and code.__code__.co_name == name) and name in _defined(file)
-
-
-def _changed(module: ModuleType, file: str) -> Iterator[tuple[Place, Any]]:
-    home, package = module.__name__, module.__name__.partition(".")[0]
-    for name, value in list(vars(module).items()):
+def _changed(
+    values: Mapping[str, Any], at: Place, file: str, defined: set[str]
+) -> Iterator[tuple[Place, Any]]:
+    """Yield the patches among the values of a module or a class."""
+    has_settings = len(at) == 1 and at[0].partition(".")[0] != "torch"  # `flags` carries torch's.
+    for name, value in list(values.items()):
         if (kind := type(value)) in PLAIN:
-            is_setting = package != "torch" and name[:2] != "__"  # `flags` carries torch's.
-            if is_setting and value not in _defaults(file).get(name, [value]):
-                yield (home, name), value
-        elif issubclass(kind, CODE):
-            if _written_by_user(value) or _is_another(name, value, package, file):
-                yield (home, name), value
-            elif issubclass(kind, type) and value.__module__ == home:
-                methods = list(vars(value).items())
-                yield from (((home, name, m), it) for m, it in methods if _written_by_user(it))
+            defaults = has_settings and name[:2] != "__" and _defaults(file).get(name)
+            if defaults and repr(value) not in defaults:
+                yield (*at, name), value
+        elif kind in WRAPPERS or callable(value):
+            place, is_code = (*at, name), issubclass(kind, CODE)
+            if is_users_code(value) or (is_code and _is_another(value, place, file, defined)):
+                yield place, value
+            elif len(at) == 1 and issubclass(kind, type) and value.__module__ == at[0]:
+                yield from _changed(vars(value), place, file, defined)
 
 
-def _installed(packages: Container[str]) -> Iterator[tuple[ModuleType, str]]:
+def _installed(package: str) -> Iterator[_Module]:
+    """Yield a package's imported modules, without loading one that is lazy."""
     for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in packages and type(module) is ModuleType:
-            file = vars(module).get("__file__")
-            if name == module.__name__ and type(file) is str and not is_own(name, file):
-                yield module, file
+        if name.partition(".")[0] == package and issubclass(type(module), ModuleType):
+            values = object.__getattribute__(module, "__dict__")
+            file = values.get("__file__")
+            if values.get("__name__") == name and type(file) is str and not is_own(name, file):
+                yield _Module(name, values, file)
 
 
-def found(packages: Container[str]) -> dict[Place, Any]:
+def _is_alias(place: Place, odd: dict[Place, Any], modules: list[_Module]) -> bool:
+    """Whether it was only imported from a module whose source gives it this second name."""
+    name, code = place[-1], odd[place]
+    if type(code) in PLAIN or is_users_code(code):
+        return False
+    return any(it.values.get(name) is code and (it.name, name) not in odd for it in modules)
+
+
+def _search(modules: list[_Module]) -> dict[Place, Any]:
+    defined = {name for module in modules for name in _defined(module.file)}
+    odd = dict(it for m in modules for it in _changed(m.values, (m.name,), m.file, defined))
+    odd.pop(("torch", "Storage"), None)  # It follows the default dtype.
+    return {place: value for place, value in odd.items() if not _is_alias(place, odd, modules)}
+
+
+def found(packages: Iterable[str]) -> dict[Place, Any]:
     """Return what is not as it was installed: functions, classes, methods and settings."""
-    return dict(each for module in _installed(packages) for each in _changed(*module))
+    patched: dict[Place, Any] = {}
+    for package in sorted(packages):
+        modules = list(_installed(package))
+        values = [value for module in modules for value in module.values.values()]
+        for owner in {id(it): it for it in values if issubclass(type(it), type)}.values():
+            values += vars(owner).values()
+        before, patches = _searched.get(package, ([], {}))
+        if len(before) != len(values) or not all(map(operator.is_, before, values)):
+            _searched[package] = values, (patches := _search(modules))
+        patched |= patches
+    return patched
 
 
-def passed_by(patched: dict[Place, Any], packages: Container[str]) -> list[str]:
+def passed_by(patched: dict[Place, Any], packages: Iterable[str]) -> list[str]:
     """Return the modules that may have imported a name before it was patched, and so lack it."""
     names = {place[1]: value for place, value in patched.items() if len(place) == 2}
     return [
-        module.__name__
-        for module, _ in (_installed(packages) if names else ())
-        if any(vars(module).get(name, value) is not value for name, value in names.items())
+        module.name
+        for package in (sorted(packages) if names else ())
+        for module in _installed(package)
+        if any(module.values.get(name, value) is not value for name, value in names.items())
     ]

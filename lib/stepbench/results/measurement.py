@@ -118,6 +118,8 @@ class Measurement:
             if ceiling:
                 words += f" ({kind} matrix products reach {text.flop_rate(ceiling)})"
             rows.append(("rate", words))
+        elif unknown := details.get("uncounted"):
+            rows.append(("rate", f"unknown, as no formula gives the FLOPs of {', '.join(unknown)}"))
         if "ranks" in details:
             rows.append(("workers", f"{len(details['ranks'])}, {details['parallel']}"))
         extra = derived(details)
