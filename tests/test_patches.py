@@ -14,7 +14,7 @@ from torch.nn import functional
 import stepbench as sb
 from stepbench.jobs import remote
 from stepbench.processes.packing import pack
-from stepbench.processes.worker import Worker
+from stepbench.processes.worker import Worker, _stop_server
 from stepbench.workloads import transformer
 
 CORE = """
@@ -138,6 +138,20 @@ def test_a_patch_made_on_import_is_made_once_and_refused_once_undone(tmp_path, m
     with pytest.raises(sb.MeasurementError, match=r"Identity\.forward is patched when your mod"):
         in_worker("torch.nn.Identity()(1)", mine)
     del sys.modules["doubling"]
+
+
+@pytest.mark.slow
+def test_a_patch_that_a_worker_starts_with_is_not_taken_for_an_imports(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(DOUBLING)
+    (tmp_path / "harmless.py").write_text("import torch; forward = torch.nn.Identity().forward")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    _stop_server()
+    try:
+        assert in_worker("forward(1)", importlib.import_module("harmless")) == 2
+    finally:
+        _stop_server()
+        del sys.modules["harmless"]
 
 
 @pytest.mark.slow

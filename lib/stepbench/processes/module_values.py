@@ -267,11 +267,10 @@ def adopt(values: Values) -> None:
         importing.after(name, change)
 
 
-def refuse_undone(values: Values) -> None:
+def refuse_undone(values: Values, imported: set[str]) -> None:
     """In a worker, refuse the patches that an import has made and that the caller has undone."""
-    for place, code in patches.found(values.patchable).items():
-        if place not in values.patched and patches.is_users_code(code):
-            _put(place, _Refused(UNDONE.format(".".join(place))))
+    for place in set(patches.made_by(imported, values.patchable)).difference(values.patched):
+        _put(place, _Refused(UNDONE.format(".".join(place))))
 
 
 def _unpickled(group: Group) -> dict[Place, Any]:

@@ -188,10 +188,9 @@ def unpack(payload: bytes) -> tuple[Callable[..., Any], dict[str, Any]]:
     work, values = pickle.loads(payload)
     if SCRATCH not in os.environ:  # A script starts afresh.
         module_values.adopt(values)
-    imported = len(sys.modules)
+    before = set(sys.modules)
     function, params = pickle.loads(work)
-    if len(sys.modules) > imported:
-        module_values.refuse_undone(values)
+    module_values.refuse_undone(values, sys.modules.keys() - before)
     del work
     host.release_freed_memory()  # Unpickling copies each tensor, which would count as its memory.
     masking.remember(params, getattr(function, "keywords", None))

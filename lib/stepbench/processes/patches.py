@@ -119,17 +119,21 @@ def _is_users(module: str) -> bool:
     return module == "__main__" or (type(file) is str and is_own(module, file))
 
 
-def is_users_code(value: Any, depth: int = 8) -> bool:
-    """Whether the user wrote this or what it wraps, whatever a decorator has named it."""
+def _homes(value: Any, depth: int = 8) -> Iterator[str]:
+    """Yield the modules that define this and what it wraps, whatever a decorator has named it."""
     if (kind := type(value)) is FunctionType:
         home, inner = value.__globals__.get("__name__", ""), vars(value).get("__wrapped__")
     elif kind in WRAPPERS:
         home, inner = "", getattr(value, WRAPPERS[kind])
     else:
         home, inner = (value if issubclass(kind, type) else kind).__module__, None
-    return _is_users(str(home)) or bool(
-        inner is not None and depth and is_users_code(inner, depth - 1)
-    )
+    yield str(home)
+    if inner is not None and depth:
+        yield from _homes(inner, depth - 1)
+
+
+def is_users_code(value: Any) -> bool:
+    return (type(value) in WRAPPERS or callable(value)) and any(map(_is_users, _homes(value)))
 
 
 def bears_another_name(function: FunctionType) -> bool:
@@ -217,6 +221,25 @@ def found(packages: Iterable[str]) -> dict[Place, Any]:
             _searched[package] = values, (patches := _search(modules))
         patched |= patches
     return patched
+
+
+def made_by(imported: Iterable[str], packages: Iterable[str]) -> Iterator[Place]:
+    """Yield where the user's modules among those just imported have put code of their own.
+
+    Every worker asks this, so it looks only at the names that occur in their source.
+    """
+    users = set(filter(_is_users, imported))
+    source = " ".join(text_of(sys.modules[name].__file__ or "") for name in users)
+    words = set(re.findall(r"\w+", source))
+    for module in (it for package in packages if words for it in _installed(package)):
+        owners: dict[Place, Mapping[str, Any]] = {(module.name,): module.values}
+        for name, value in module.values.items():
+            if issubclass(type(value), type) and value.__module__ == module.name:
+                owners[module.name, name] = vars(value)
+        for at, values in owners.items():
+            for name in values.keys() & words:
+                if is_users_code(values[name]) and not users.isdisjoint(_homes(values[name])):
+                    yield *at, name
 
 
 def passed_by(patched: dict[Place, Any], packages: Iterable[str]) -> list[str]:
