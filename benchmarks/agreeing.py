@@ -4,18 +4,21 @@
 importing torch for every turn. The row `commands` runs the commands themselves.
 """
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest.mock import patch
 
 import stepbench as sb
 import stopwatch
 from common import Result, Row, Verdict, lacking, pick, setting
 from figures import Figure, as_error, measure, on_a_gpu
 from stepbench import text
+from stepbench.jobs import disturbance
 from stepbench.processes import sharing
 from stepbench.processes.packing import prepared
 from stepbench.processes.worker import Worker
@@ -132,8 +135,8 @@ def speedups(loop: str) -> Iterator[Result]:
     yield _against_the_stopwatch(what, ours.over(truth), fmean(quick), more)
 
 
-def _cost_and_step(mode: str, shared: bool) -> tuple[float, float]:
-    """Measure a CNN. Return the seconds that this took beyond the samples, and the mean step."""
+def _cost_and_step(mode: str, shared: bool) -> tuple[tuple[float, float], float]:
+    """Measure a CNN. Return its seconds beyond the samples and its step, and the disturbance."""
     from stepbench.workloads import cnn
 
     model, batch, size = pick(("resnet50", 12, 224), ("resnet18", 4, 96), ("squeezenet1_1", 2, 32))
@@ -143,7 +146,16 @@ def _cost_and_step(mode: str, shared: bool) -> tuple[float, float]:
     spent = time.perf_counter() - start
     if (found.details["first_step_s"] is None) != shared:
         raise sb.StepbenchError(f"the case ran in a {'fresh' if shared else 'used'} process")
-    return spent - sum(found.samples) - sum(found.details["free_samples"] or []), found.loop
+    cost = spent - sum(found.samples) - sum(found.details["free_samples"] or [])
+    return (cost, found.loop), found.details["disturbance"]
+
+
+def _two_cases(first: str, second: str) -> dict[str, Any]:
+    """Try each case once in one process. A second try would add to its cost and use the process."""
+    with sharing.shared(), patch.dict(os.environ, {disturbance.VARIABLE: "1"}):
+        fresh, before = _cost_and_step(first, shared=False)
+        shared, after = _cost_and_step(second, shared=True)
+    return {"fresh": fresh, "shared": shared, "disturbance": max(before, after)}
 
 
 def case_cost() -> Iterator[Result]:
@@ -151,13 +163,12 @@ def case_cost() -> Iterator[Result]:
     Worker().close()  # The fork server starts once in a program.
     fresh, shared = [], []
     for _ in range(pick(2, 3, 1)):
-        cases = {}
-        for first, second in (("infer", "train"), ("train", "infer")):
-            with sharing.shared():
-                cases[first, False] = _cost_and_step(first, shared=False)
-                cases[second, True] = _cost_and_step(second, shared=True)
-        fresh += [cases["infer", False], cases["train", False]]
-        shared += [cases["infer", True], cases["train", True]]
+        one = disturbance.undisturbed(partial(_two_cases, "infer", "train"))
+        other = disturbance.undisturbed(partial(_two_cases, "train", "infer"))
+        if one.get("disturbed") or other.get("disturbed"):
+            raise sb.StepbenchError("other work disturbed every try; stop it and run this again")
+        fresh += [one["fresh"], other["fresh"]]
+        shared += [other["shared"], one["shared"]]
     for kind, found in (("fresh", fresh), ("shared", shared)):
         cost = Figure.of([cost for cost, _ in found])
         what = f"a CNN case's cost beyond its sampling, in a {kind} process"

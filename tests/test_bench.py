@@ -357,6 +357,29 @@ def test_the_stopwatch_waits_for_the_device_and_takes_turns(monkeypatch):
     assert "".join(order).endswith("aaabbaaa")
 
 
+def test_a_disturbed_try_is_no_part_of_a_cases_cost(setting, monkeypatch):
+    agreeing, shares = import_module("agreeing"), [0.5, 0, 0, 0.5]
+
+    def measure(*_, **__):
+        assert agreeing.disturbance.limit() == 1  # Otherwise it would try again by itself.
+        share, pool = shares.pop(0) if shares else 0, agreeing.sharing._pool
+        details = {"first_step_s": None if pool.met else 1, "free_samples": []}
+        pool.met += 1
+        clock.now += 61 if share else 3
+        return SimpleNamespace(details=details | {"disturbance": share}, samples=[1], loop=1)
+
+    clock = SimpleNamespace(now=0)
+    setting(device="cpu")
+    monkeypatch.setenv("STEPBENCH_MAX_DISTURBANCE", "0.1")
+    monkeypatch.setattr(agreeing, "measure", measure)
+    monkeypatch.setattr(agreeing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    fresh, shared, _ = agreeing.case_cost()
+    assert fresh.measured == shared.measured == Figure(2, 2, 2).words(agreeing.text.seconds)
+    shares += [0.5] * 12
+    with pytest.raises(agreeing.sb.StepbenchError, match="disturbed every try"):
+        list(agreeing.case_cost())
+
+
 def test_a_speed_counts_only_against_cuaev_and_with_its_values(setting):
     setting(device="cuda", card="H100")
     speed, times = import_module("against_cuaev").speed, {"ours": [1, 1], "theirs": [3, 3]}
