@@ -169,6 +169,11 @@ def test_on_a_gpu_only_the_hosts_time_is_scaled():
     assert list(timeline.fit(recorded, {"other": 5}, {}, np.zeros(2), True).seconds) == [4, 1]
 
 
+def test_a_measurement_without_phases_takes_no_time_from_the_profiles():
+    recorded = slices(("model", "forward", False, 9.0), ("loop", "other", False, 1.0))
+    assert list(timeline.fit(recorded, {"other": 5}, {}, np.zeros(2), False).seconds) == [4.5, 0.5]
+
+
 def test_a_cost_that_the_profiled_steps_missed_is_not_spread_over_them():
     recorded = slices(("model", "forward", False, 1.0), ("print", "other", True, 0.01))
     mean, typical = {"forward": 1.0, "other": 0.5}, {"forward": 1.0, "other": 0.01}

@@ -18,6 +18,7 @@ from stepbench.errors import Skipping
 from stepbench.jobs import remote
 from stepbench.processes.packing import pack, prepared
 from stepbench.processes.worker import Worker
+from stepbench.timing import shares
 from stepbench.timing.clock import Clock
 
 pytestmark = pytest.mark.slow
@@ -82,6 +83,35 @@ def real_run_s(folder):
 
 def script_of(folder, loop, top=TOP):
     return write(folder, top + textwrap.dedent(loop))
+
+
+def _phases_at_each_place(launch, limit):
+    """Split 5 timed steps, starting at each place in an epoch of 12, and so at its end too."""
+    step, clock = launch(), Clock(now=lambda: sys.modules["__main__"].now)
+    step.follow(clock, Skipping(False, False), 0)
+    clock.warm(step)
+    clock.flow(step, 30)
+    found = []
+    for place in range(12):
+        clock.flow(step, (place - step.steps_taken) % 12)
+        step._course._marked.clear()  # as in a process that has marked no step yet
+        times = [sample.seconds for sample in clock.flow(step, 5)]
+        found.append(shares.after(clock, step, shares.Unmarked(times, times, 1), limit))
+    return found
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_marked_steps_that_fall_on_an_epochs_end_do_not_stand_for_the_timed_ones(limit, tmp_path):
+    loop = "for epoch in range(99):\n    for x in loader(12):\n        update(x)\n    save()"
+    top = TOP.replace("spend(10 if", "spend(100 if")  # Only one such step is marked.
+    launch = prepared(script_of(tmp_path, loop, top), {})
+    payload = pack(_phases_at_each_place, {"launch": launch, "limit": limit})
+    payload.start = launch.worker_start
+    with Worker(payload) as worker:
+        found = worker.call(remote.case.value, payload, timeout=300)
+    right = [each["loop_phases"].get("forward") == pytest.approx(0.1) for each in found]
+    assert right == [each["phases_match"] for each in found]
+    assert any(right) and all(right) is (limit is None)
 
 
 # Each loop, and the steps in its epoch.

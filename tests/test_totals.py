@@ -111,6 +111,13 @@ def test_the_shares_of_an_uneven_loop_are_those_of_its_timed_steps(name, asynchr
     assert found.details["phases_match"]
 
 
+def test_a_checkpoint_in_the_only_marked_step_is_in_no_share():
+    first, last = sb.measure(partial(chores, lambda _: 0), 0.01).details["covers"]
+    found = sb.measure(partial(chores, lambda number: 0.5 * (last < number <= last + 2)), 0.01)
+    assert found.details["covers"] == [first, last] == [first, first + 4]
+    assert found.loop_phases["train"] == approx(0.01)
+
+
 def marked(count, every=None):
     simulated.Host = CostlyHost
     (host, _), numbers = simulated.install(), itertools.count(1)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from stepbench.profiling.places import DATA, Places
+from stepbench.profiling.places import DATA, OTHER, Places
 from stepbench.profiling.reading import Trace, named
 from stepbench.profiling.steps import OPERATOR, Steps
 from stepbench.profiling.tracks import NONE, innermost, pick
@@ -102,6 +102,8 @@ def fit(
     """
     seconds, unseen = slices.seconds.to_numpy().copy(), 0.0
     host, phases = slices.host.to_numpy(), slices.phase.to_numpy()
+    if set(wanted) == {OTHER}:  # The measurement has not split the step, so it is scaled whole.
+        phases = np.full(len(slices), OTHER)
     place = slices.groupby(["site", "part"]).ngroup().to_numpy()
     for phase in {*wanted, *phases}:
         target, inside = wanted.get(phase, 0.0), phases == phase

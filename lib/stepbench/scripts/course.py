@@ -20,7 +20,7 @@ from stepbench.scripts.epochs import Epochs
 from stepbench.scripts.evaluations import Evaluations
 from stepbench.scripts.passes import Pass
 from stepbench.scripts.rhythm import Rhythm
-from stepbench.timing import phases, shares
+from stepbench.timing import shares
 from stepbench.timing.clock import Clock, Sample
 
 FIRST_STEPS = 3  # These show how the counters move.
@@ -180,7 +180,10 @@ class Course:
             self.windows.append(window)
 
     def sift(self, samples: list[Sample]) -> list[Sample]:
-        """Return the samples of the latest steps, with an ordinary one for each in a window."""
+        """Return the samples of the latest steps, with an ordinary one for each in a window.
+
+        That has no phases until an ordinary step has been marked.
+        """
         numbered = list(enumerate(samples, self.steps + 1 - len(samples)))
         marked = [each for number, each in numbered if each.phases and number not in self._untimed]
         self._marked = [*self._marked, *marked][-RECENT_STEPS:]
@@ -191,10 +194,7 @@ class Course:
                 usual = fmean(self.ordinary)
                 window.other_s += sample.seconds - usual * holds_step
                 window.untimed -= 1
-                split = (
-                    shares.of_mean(self._marked, usual) if self._marked else {phases.OTHER: usual}
-                )
-                sample = Sample(usual, split if sample.phases else {})
+                sample = Sample(usual, shares.of_mean(self._marked, usual) if sample.phases else {})
             elif number >= FIRST_STEPS:
                 self.ordinary.append(sample.seconds)
             sifted.append(sample)

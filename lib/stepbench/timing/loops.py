@@ -168,11 +168,11 @@ def goes_on_alike(times: Series, later: Series, period: int, skipped: int) -> bo
     They cannot if the times drift, or if either stretch has slow steps besides the period's.
     """
     pattern = [np.min(times[place::period]) for place in range(period)]
-    onward = np.roll(pattern, -len(times) - skipped)
-    stray = max(
-        stall_share(times, np.resize(pattern, len(times))),
-        stall_share(later, np.resize(onward, len(later))),
-    )
+    onward = np.resize(np.roll(pattern, -len(times) - skipped), len(later))
+    usual = max(np.mean(times), onward.mean())
+    if len(later) <= 2 and np.mean(later) > SLOW_RATIO * usual + STALL_S:
+        return False  # So few steps are their own median, and none of them would stand out.
+    stray = max(stall_share(times, np.resize(pattern, len(times))), stall_share(later, onward))
     return stray <= MAX_STRAY_SHARE and abs(stats.drift(list(times))) <= 0.1
 
 

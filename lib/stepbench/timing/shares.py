@@ -9,10 +9,11 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from stepbench.schema import Split, Timings
-from stepbench.timing import loops, phases
+from stepbench.timing import lockstep, loops, phases
 from stepbench.timing.clock import Clock, Sample, Step, is_uniform
 
 MARKED_SHARE = 0.2  # marked steps for each timed one
+UNSPLIT = Sample(1.0, {phases.OTHER: 1.0})
 
 
 class Unmarked(NamedTuple):
@@ -35,6 +36,7 @@ def of_mean(samples: Sequence[Sample], total: float, period: int = 1) -> dict[st
 
 def of_median(samples: Sequence[Sample], total: float) -> dict[str, float]:
     """Return the mean phases of the middle half of the steps, scaled to `total`."""
+    samples = [sample for sample in samples if sample.phases] or [UNSPLIT]
     ranked = sorted(samples, key=lambda sample: sample.seconds)
     cut = len(ranked) // 4
     middle = of_mean(ranked[cut : len(ranked) - cut], total)
@@ -57,13 +59,18 @@ def take(
     and no slow steps but the period's.
     """
     if not (entered := clock.entered()):
-        return [Sample(1.0, {phases.OTHER: 1.0})], True
+        return [UNSPLIT], True
     lead = min(1, clock.lead_in(median(times)))
     count = period * math.ceil(MARKED_SHARE * len(times) / period)
     if clock.stalls:  # Its free steps show no phases, and no period either.
         count = max(count, min(len(times), loops.REACH // 2))
     count = min(count, limit - lead) if limit else count
-    marked = _marked(clock, step, lead + count)[lead:]
+    marked, taken = _marked(clock, step, lead + count)[lead:], lead + count
+    # A script's steps around the end of an epoch give no phases, so those after them are marked.
+    while not all(lockstep.gather(all(sample.phases for sample in marked))):
+        if (taken := taken + count) > (limit or loops.REACH):
+            return [UNSPLIT], False
+        marked = _marked(clock, step, count)
     names = {name for sample in marked for name in sample.phases}
     later = [sample.seconds for sample in marked]
     alike = clock.stalls or loops.goes_on_alike(times, later, period, lead)
