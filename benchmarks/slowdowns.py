@@ -68,7 +68,12 @@ def causes() -> Iterator[Result]:
         yield Result(
             f"a slow {planted} comes first", "always", f"{first} of {TRIALS}", first == TRIALS
         )
-    listing = sum(len(sb.profile(build).against(sb.profile(build))) > 0 for _ in range(SAME_TRIALS))
+    listing = 0
+    for _ in range(SAME_TRIALS):
+        rows = sb.profile(build).against(sb.profile(build))
+        if len(rows):
+            listing += 1
+            print(rows.to_string())  # The log then shows which row it was.
     yield Result("identical code lists a row", "never", f"{listing} of {SAME_TRIALS}", not listing)
 
 
