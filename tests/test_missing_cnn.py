@@ -46,7 +46,7 @@ def test_the_cnn_page_after_a_first_pass_speaks_of_its_one_model(run):
     assert list(shown.figures) == ["step-time", "phases", "share-of-peak", "memory"]
     assert shown.figures["step-time"].count("✕ postponed") == 16
     assert shown.finding.sentence.endswith(
-        "(resnet50; 1.06 to 2.42 s). 16 of this page's 18 measurements are postponed."
+        "(resnet50; 1.06 to 2.42 s). 16 of the 18 measurements for this are postponed."
     )
     assert ABSENT in shown.text and "bound by" not in shown.text
 
@@ -138,7 +138,7 @@ def test_the_errors_of_predictions_are_shown_without_a_prediction(run):
     remove(run, "prediction-cards")
     shown = page("09_which_gpu", run)
     assert (shown.finding.sentence, list(shown.figures)) == (ABSENT, ["errors"])
-    assert "first run make data" in shown.text
+    assert "run make data, and then make report" in shown.finding.left_out[0]
 
 
 def test_a_device_whose_cases_are_all_postponed_is_not_compared(run, tmp_path):

@@ -25,7 +25,7 @@ ANSWERS = {
     "sgd": "Updating the weights takes",
     "ani": "For training on molecular forces",
     "ode": "For a training step of the solver",
-    "transformer": "Training's MFU is",
+    "transformer": "The MFU of ordinary training is",
 }
 
 

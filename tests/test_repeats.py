@@ -1,5 +1,6 @@
 """One step has one time in a report, or both of its times are marked."""
 
+import math
 import re
 import shutil
 from functools import partial
@@ -266,3 +267,42 @@ def test_a_range_gives_the_interval_of_each_end():
     rows = pd.DataFrame({"n": ["a", "b"], "mfu": [0.9, 0.3], "mfu_low": [0.6, 0.2]})
     rows["mfu_high"] = [1.44, 0.4]
     assert words.extremes(rows, "mfu", ["n"]) == "from 30% (b; 20% to 40%) to 90% (a; 60% to 100%)"
+
+
+@pytest.mark.parametrize(
+    ("rerun", "twin_s", "marked"),
+    [
+        (0.001, 1.04, False),  # outside the interval, but too near to matter
+        (0.001, 1.08, True),
+        (0.001, 1 / 1.08, True),
+        (0.05, 1.08, False),  # inside the interval, which is ±12%
+        (0.5, 1.2, True),  # inside a wide interval, but too far
+        (None, 1.08, False),  # The interval holds in one process only.
+    ],
+)
+def test_a_time_outside_the_printed_interval_disagrees(rerun, twin_s, marked):
+    reruns = [{"loop": math.exp(rerun), "own": False}] * 3 if rerun else None
+    case = {"workload": "w", "params": {}, "samples": [1.0] * 20, "period": 1, "reruns": reruns}
+    case |= {"twin": {"half": False}, "turns": [[twin_s, 5.0]]}
+    (_, own), (_, in_turns), _ = repeats._readings([(None, case)], [])
+    assert own.disagrees(in_turns) == in_turns.disagrees(own) == marked
+
+
+def test_a_speed_up_is_marked_where_the_cases_own_times_would_give_another():
+    run = Run(ROOT / "reports/h100")
+    cases = repeats.noted(run.cases(), repeats.of_run(run)).query("status == 'ok'")
+    times = cases.pivot(index=["model", "mode"], columns="precision", values="loop_s")
+    half = cases.query("precision == 'fp16'").set_index(["model", "mode"])
+    quicker = (times.fp16 < times.fp32)[half.index]
+    contradicted = half[quicker & (half.paired_speedup_high < 0.96)]
+    assert len(contradicted) == 3
+    assert set(quantities.notes(contradicted, "paired_speedup")) == {"times disagree"}
+    assert "" in set(quantities.notes(half, "paired_speedup"))
+
+
+def test_the_committed_summary_has_the_pages_own_ranges_and_cautions():
+    summary = shown_in(ROOT / "reports/xeon-2-cores/index.ipynb")
+    # resnet18's 268 ms over a TITAN V's 4.83 ms, and squeezenet1_0's 309 ms over 4.57 ms.
+    assert "55x to 68x slower, from those cases' intervals" in summary
+    assert "batched has slow steps by chance" in summary  # a comparison's caution
+    assert "predicted against measured times, which need the community's files" in summary

@@ -39,7 +39,8 @@ SMALLER = {
     "study.pick([256, 1024, 4096]": "study.pick([8, 16, 32]",
     "study.pick((256, 4096)": "study.pick((2, 16)",
     # A stand-in's times are noise, so second tries would make the counts a matter of chance.
-    "study = Study(": "from stepbench.report import repeats\nrepeats.MAX_GAP = 1e9\nstudy = Study(",
+    "study = Study(": "from stepbench.report import repeats\n"
+    "repeats.MIN_GAP = repeats.MAX_GAP = 1e9\nstudy = Study(",
 }
 
 
@@ -74,7 +75,8 @@ def smaller(monkeypatch):
         return notebook
 
     monkeypatch.setattr(parameters, "load", edited)
-    monkeypatch.setattr(repeats, "MAX_GAP", repeats.MAX_GAP)  # The edited cells also run here.
+    for gap in ("MIN_GAP", "MAX_GAP"):  # The edited cells also run here.
+        monkeypatch.setattr(repeats, gap, getattr(repeats, gap))
 
 
 @cache

@@ -344,7 +344,7 @@ def test_a_knee_is_not_named_across_a_disturbed_case(run):
     amend(run, 4, disturbed=True, disturbance=0.4)
     said = run_cells("02_scaling.ipynb", run.folder, device="cuda:0").finding.sentence
     assert "rising" not in said and "levels off" not in said
-    assert said.endswith("1 of this page's 4 measurements is disturbed.")
+    assert said.endswith("1 of the 4 measurements for this is disturbed.")
 
 
 def test_the_gain_of_a_precision_comes_from_its_turns_and_not_from_the_other_page(run):

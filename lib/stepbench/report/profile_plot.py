@@ -36,7 +36,7 @@ def draw(profile: Profile, title: str) -> Plot:
         size, unit = quantities.unit("total_s", layers.total_s[:1])
         times = layers[[f"{part}_s" for part in PARTS]].set_axis(PARTS, axis=1) / size
         bars = times.groupby(np.minimum(range(len(times)), SHOWN)).sum()  # The rest share a bar.
-        axis = f"time ({unit}), with each row's share and what bounds it"
+        axis = f"time ({unit}), with each row's share and what bounds most of it"
 
     with canvas(title) as (figure, [axes]):
         left = pd.Series(0.0, bars.index)

@@ -119,8 +119,11 @@ def span(low: float, high: float, column: str) -> str:
 def notes(frame: pd.DataFrame, column: str) -> pd.Series:
     """Return the doubt about each of a column's numbers, which `<column>_note` holds.
 
-    A rate has that of its step.
+    A rate has that of its step, and a speed-up over a twin that of either time.
     """
+    if column in ("speedup", "paired_speedup") and "twin_s_note" in frame:
+        either = notes(frame, "paired_s") + notes(frame, "twin_s")
+        return either.map(lambda note: note and "times disagree")
     if column in RATES and "loop_s_note" in frame:
         return notes(frame, "loop_s").map(lambda note: note and f"its step was {note}")
     return frame.reindex(columns=[f"{column}_note"]).iloc[:, 0].astype(object).fillna("")

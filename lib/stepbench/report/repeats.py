@@ -5,6 +5,7 @@ another case, or as a side of a comparison.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -17,7 +18,8 @@ from stepbench.results import case_stats, record
 from stepbench.results.comparisons import Comparisons
 from stepbench.results.frame import NOTES
 
-MAX_GAP = 1.15  # Two times of one step agree within this factor.
+# Two times of one step agree within the case's interval, held between these factors.
+MIN_GAP, MAX_GAP = 1.05, 1.15
 AGAIN = "measured_again"  # the field of a record that has replaced one which disagreed
 COUNTS = ("ops", "bytes", "flops", "device")  # A side stores only its plain parameters, and these.
 HOW = {"loop_s": "on its own", "paired_s": "in turns with its twin", "twin_s": "as a case's twin"}
@@ -32,6 +34,11 @@ class Reading(NamedTuple):
     place: str
     seconds: float
     again: bool
+    gap: float  # Another time disagrees if it is further away than this factor.
+
+    def disagrees(self, other: "Reading") -> bool:
+        shorter, longer = sorted((self.seconds, other.seconds))
+        return longer > shorter * min(self.gap, other.gap)
 
     def __str__(self) -> str:
         how = HOW[self.place] if self.entry.kind == "results" else "in a comparison"
@@ -46,8 +53,7 @@ class Disagreement(NamedTuple):
 
     def unlike(self, reading: Reading) -> list[float]:
         """Return the times that disagree with this one."""
-        others = (each.seconds for each in self.readings)
-        return [other for other in others if not 1 / MAX_GAP <= other / reading.seconds <= MAX_GAP]
+        return [other.seconds for other in self.readings if reading.disagrees(other)]
 
     def __str__(self) -> str:
         return f"The same step ({self.name}) took {text.listed(self.readings)}."
@@ -72,16 +78,20 @@ def _readings(cases: Records, comparisons: Records) -> Iterator[tuple[str, Readi
     """Yield each time with a digest of its step. A case's own time comes first."""
     for entry, case in cases:
         loop = case_stats.loop_time(case) or case_stats.median_time(case)
-        yield _step(case), Reading(entry, "loop_s", loop.value, AGAIN in case)
+        # An interval from one process says nothing of the time in another.
+        gap = min(max(loop.high / loop.value, MIN_GAP), MAX_GAP) if case.get("reruns") else MAX_GAP
+        yield _step(case), Reading(entry, "loop_s", loop.value, AGAIN in case, gap)
     for entry, case in cases:
         if (times := case_stats.paired_times(case)) and case.get("twin"):
-            yield _step(case), Reading(entry, "paired_s", times[0], AGAIN in case)
-            yield _step(case, case["twin"]), Reading(entry, "twin_s", times[1], AGAIN in case)
+            own = Reading(entry, "paired_s", times[0], AGAIN in case, MAX_GAP)
+            yield _step(case), own
+            yield _step(case, case["twin"]), own._replace(place="twin_s", seconds=times[1])
     for entry, stored in comparisons:
         for row in Comparisons(stored).to_frame(baseline=True).itertuples():
             same = [case for _, case in cases if _is_side(case, stored["sides"][row.candidate])]
             if len(same) == 1:
-                yield _step(same[0]), Reading(entry, row.candidate, row.step_s, AGAIN in stored)
+                side = Reading(entry, row.candidate, row.step_s, AGAIN in stored, MAX_GAP)
+                yield _step(same[0]), side
 
 
 def _name(run: Run, entries: Iterable[Entry], first: Reading) -> str:
@@ -109,9 +119,8 @@ def disagreements(run: Run, study: str, before: Iterable[Entry] = ()) -> list[Di
         steps.setdefault(step, []).append(reading)
     found = []
     for readings in steps.values():
-        times = [each.seconds for each in readings]
         namesakes = sum(each.place == "loop_s" for each in readings) > 1  # They may do other work.
-        if max(times) > MAX_GAP * min(times) and not namesakes:
+        if any(a.disagrees(b) for a, b in combinations(readings, 2)) and not namesakes:
             found.append(Disagreement(_name(run, entries, readings[0]), readings))
     return found
 

@@ -179,7 +179,7 @@ class Statement:
             return ""
         verb, how = "is" if len(lacking) == 1 else "are", " or ".join(dict.fromkeys(lacking))
         total = text.count(len(statuses), "measurement")
-        return f"{len(lacking)} of this page's {total} {verb} {how}"
+        return f"{len(lacking)} of the {total} for this {verb} {how}"
 
     def _judged(self) -> Claim | None:
         claim: Claim = self._standing().get("claim", Claim(self._claimed))

@@ -189,5 +189,5 @@ def tally(cases: pd.DataFrame, overview: pd.DataFrame | None = None) -> str:
             f"; {len(reused)} reused from earlier runs, the oldest from {text.moment(reused.min())}"
         )
     if cautioned := cases.cautions.notna().sum():
-        said += f"; {cautioned} with a caution"
+        said += f"; {text.count(cautioned, 'case')} with a caution"
     return said + "."

@@ -82,7 +82,7 @@ def rate(case: Case) -> list[Fault]:
         peak, what = case.matmul_flops_per_s, "the device's measured matrix-product rate"
         limits = PRODUCT_LIMITS if case.dtype in ("float32", "float64") else {UNUSUAL: 5}
     elif one := catalogue.peak(str(case.device_name), str(case.precision)):
-        peak, what, limits = _cards(case) * one, "the card's peak", CARD_LIMITS
+        peak, what, limits = _cards(case) * one, "the peak of the card's fastest units", CARD_LIMITS
     else:
         return []
     return _graded(achieved / peak, limits, f"{words}, {text.ratio(achieved / peak)} {what}", case)
