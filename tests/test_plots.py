@@ -127,3 +127,13 @@ def test_a_label_sits_by_its_dot_and_the_axis_ends_with_the_data():
 def test_text_in_a_column_that_is_named_like_an_intervals_end_stays_text():
     frame = pd.DataFrame({"price": ["a"], "price_low": ["cheap"], "price_high": ["dear"]})
     assert quantities.written(frame, list(frame)).to_numpy().tolist() == [["a", "cheap", "dear"]]
+
+
+def test_long_labels_add_no_numbers_to_the_axis():
+    rows = pd.DataFrame(
+        {"model": list("ab") * 3, "mode": list("xxyyzz"), "loop_s": [2e-3, 0.05] * 3}
+    )
+    rows["loop_s_note"] = "also timed at 2.69 ms"
+    figure = dots(rows, x="loop_s", y="model", panel="mode", title="")
+    ticks = figure.axes[0].get_xticks()
+    assert len(ticks) and max(ticks) < 100

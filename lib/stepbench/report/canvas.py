@@ -140,7 +140,7 @@ class Plot(Figure):
         for axes in self.axes:
             axes.spines["bottom"].set_bounds(low, high)
             ticks = [tick for tick in axes.get_xticks() if low <= tick <= high]
-            if len(ticks) > 1:
+            if ticks:  # One is enough, as each point is labelled with its value.
                 axes.xaxis.set_major_locator(ticker.FixedLocator(ticks))
 
     def _choose_ticks(self) -> None:
