@@ -34,7 +34,7 @@ class Reading(NamedTuple):
     place: str
     seconds: float
     again: bool
-    gap: float  # Another time disagrees if it is further away than this factor.
+    gap: float = MAX_GAP  # Another time disagrees if it is further away than this factor.
 
     def disagrees(self, other: "Reading") -> bool:
         shorter, longer = sorted((self.seconds, other.seconds))
@@ -83,15 +83,13 @@ def _readings(cases: Records, comparisons: Records) -> Iterator[tuple[str, Readi
         yield _step(case), Reading(entry, "loop_s", loop.value, AGAIN in case, gap)
     for entry, case in cases:
         if (times := case_stats.paired_times(case)) and case.get("twin"):
-            own = Reading(entry, "paired_s", times[0], AGAIN in case, MAX_GAP)
-            yield _step(case), own
-            yield _step(case, case["twin"]), own._replace(place="twin_s", seconds=times[1])
+            yield _step(case), Reading(entry, "paired_s", times[0], AGAIN in case)
+            yield _step(case, case["twin"]), Reading(entry, "twin_s", times[1], AGAIN in case)
     for entry, stored in comparisons:
         for row in Comparisons(stored).to_frame(baseline=True).itertuples():
             same = [case for _, case in cases if _is_side(case, stored["sides"][row.candidate])]
             if len(same) == 1:
-                side = Reading(entry, row.candidate, row.step_s, AGAIN in stored, MAX_GAP)
-                yield _step(same[0]), side
+                yield _step(same[0]), Reading(entry, row.candidate, row.step_s, AGAIN in stored)
 
 
 def _name(run: Run, entries: Iterable[Entry], first: Reading) -> str:
